@@ -1,0 +1,1 @@
+"""The compiled CPU kernels: finding, choosing and calling them."""

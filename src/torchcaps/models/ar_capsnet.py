@@ -1,0 +1,128 @@
+"""AR CapsNet: Choi, Seo, Im and Kang, "Attention Routing Between Capsules" (arXiv 1907.01750)."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from torch import Tensor, nn
+
+from torchcaps.models import adaptation
+from torchcaps.models.base import CapsuleClassifier
+from torchcaps.models.config import Config
+from torchcaps.models.output import Trace
+from torchcaps.nn import (
+    CapsuleActivation,
+    ConvAttentionCapsules,
+    FullAttentionCapsules,
+    MaskedDecoder,
+    PrimaryCapsules,
+)
+from torchcaps.nn.convolution import NormalisedConvolution
+from torchcaps.nn.window import Window
+
+_MOST_POSITIONS = 40 * 40  # The paper's largest input.
+_MOST_CLASS_WEIGHTS = 12_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ARCapsNetConfig(Config):
+    """The options of `ar-capsnet`; docs/models.md describes each."""
+
+    stem_channels: int = 64
+    stem_stride: int | None = None
+    channels: int = 8
+    primary_size: int = 16
+    depth: int = field(default=1, metadata={"minimum": 0})
+    capsule_size: int = 32
+    dropout: float = 0.5
+    decoder: bool = True
+    reconstruction_size: tuple[int, int] | None = None
+    absent_weight: float | None = None
+
+    def resolved(self) -> Self:
+        return replace(
+            self,
+            stem_stride=self.stem_stride or self._smallest_stride(),
+            reconstruction_size=self.reconstruction_size
+            or adaptation.reconstruction_size(self.input_shape),
+            absent_weight=adaptation.absent_weight(self.num_classes)
+            if self.absent_weight is None
+            else self.absent_weight,
+        )
+
+    def _smallest_stride(self) -> int:
+        size = self.input_shape[1:]
+        stride = math.ceil(math.sqrt(math.prod(size) / _MOST_POSITIONS))
+        for_each_position = self.channels * self.num_classes * self.capsule_size**2
+        while True:
+            positions = math.prod(math.ceil(side / (4 * stride)) for side in size)
+            if positions <= 4 or positions * for_each_position <= _MOST_CLASS_WEIGHTS:
+                return stride
+            stride += 1
+
+    def adaptations(self) -> list[str]:
+        notes = [f"the first convolution has stride {self.stem_stride}"] * (self.stem_stride != 1)
+        size = self.reconstruction_size if self.decoder else None
+        return notes + adaptation.shared_notes(self.input_shape, size, self.absent_weight)
+
+
+class ARCapsNet(CapsuleClassifier):
+    """A stem, primary capsules, and capsule layers connected by attention routing."""
+
+    name = "ar-capsnet"
+
+    def __init__(self, config: ARCapsNetConfig) -> None:
+        config = config.resolved()
+        super().__init__(config)
+        assert config.reconstruction_size is not None and config.absent_weight is not None
+        colours, width, stride = (
+            config.input_shape[0],
+            config.stem_channels,
+            config.stem_stride or 1,
+        )
+        M, K, D = config.channels, config.primary_size, config.capsule_size
+        first = Window.of(2, stride + 2, stride, "same")
+        self.stem = nn.Sequential(
+            NormalisedConvolution(colours, width, first),
+            NormalisedConvolution(width, width, Window.of(2, 3, 1, "same")),
+        )
+        self.primary = PrimaryCapsules(
+            width, M, K, kernel_size=3, padding="same", activation="relu"
+        )
+        self.primary_activation = CapsuleActivation(M, K)
+        size = self.primary.output_size(first.output_size(config.input_shape[1:]))
+        self.layers = nn.ModuleList()
+        for index in range(config.depth):
+            layer = ConvAttentionCapsules(
+                M, K, M, D, stride=1 if index else 2, dropout=config.dropout, residual=index > 0
+            )
+            self.layers.append(layer)
+            size, K = layer.output_size(size), D
+        J = config.num_classes
+        self.classes = FullAttentionCapsules(M, K, J, D, map_size=size, dropout=config.dropout)
+        picture = (colours, *config.reconstruction_size)
+        self.decoder = MaskedDecoder(J, D, picture, hidden=(512, 512)) if config.decoder else None
+        self._reconstruction_weight = 0.3 / math.prod(picture)
+        self._absent_weight = config.absent_weight
+
+    def _primary_capsules(self, images: Tensor) -> Tensor:
+        return self.primary_activation(self.primary(self.stem(images)))
+
+    def _encode(self, images: Tensor) -> Tensor:
+        u = self._primary_capsules(images)
+        for layer in self.layers:
+            u = layer(u)
+        return self.classes(u)
+
+    def _score(self, capsules: Tensor) -> Tensor:
+        return super()._score(capsules) / math.sqrt(capsules.shape[2])
+
+    def trace(self, images: Tensor) -> Trace:
+        self._check(images)
+        u, couplings = self._primary_capsules(images), []
+        for layer in self.layers:
+            u, c = layer(u, return_couplings=True)
+            couplings.append(c)
+        last = self.classes._trace(u)
+        output = self._output(last.capsules.flatten(1, -2))
+        return Trace(output, last.preactivation.flatten(1, -2), (*couplings, last.couplings))

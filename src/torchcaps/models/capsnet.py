@@ -1,0 +1,121 @@
+"""CapsNet: Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules" (arXiv 1710.09829)."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from torch import Tensor, nn
+
+from torchcaps.models import adaptation
+from torchcaps.models.base import CapsuleClassifier
+from torchcaps.models.config import Config
+from torchcaps.models.output import Trace
+from torchcaps.nn import DynamicCapsules, MaskedDecoder, PrimaryCapsules
+from torchcaps.nn.convolution import Convolution
+from torchcaps.nn.window import Window
+
+_KERNEL = 9
+_SMALLEST_SIDE = 24  # The paper's CIFAR-10 crops; a smaller image is padded to this.
+_MOST_POSITIONS = 32 * 32  # The first layer's map on the paper's largest input, 40×40.
+_MOST_ROUTING_WEIGHTS = 8_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class CapsNetConfig(Config):
+    """The options of `capsnet`; docs/models.md describes each."""
+
+    stem_channels: int = 256
+    stem_stride: int | None = None
+    stem_padding: tuple[int, int] | None = field(default=None, metadata={"minimum": 0})
+    channels: int = 32
+    primary_size: int = 8
+    capsule_size: int = 16
+    iterations: int = 3
+    bias: bool = False
+    leaky: bool = False
+    detach: bool = False
+    shared: bool | None = None
+    decoder: bool = True
+    reconstruction_size: tuple[int, int] | None = None
+    absent_weight: float | None = None
+
+    def resolved(self) -> Self:
+        size = self.input_shape[1:]
+        positions = math.prod(max(side - _KERNEL + 1, 1) for side in size)
+        stride = self.stem_stride or math.ceil(math.sqrt(positions / _MOST_POSITIONS))
+        least = (_SMALLEST_SIDE - _KERNEL) * stride + max(_KERNEL, stride)
+        high, wide = (max(0, math.ceil((least - side) / 2)) for side in size)
+        config = replace(self, stem_stride=stride, stem_padding=self.stem_padding or (high, wide))
+        weights = math.prod(config.grid()) * self.channels * self.num_classes
+        weights *= self.primary_size * self.capsule_size
+        return replace(
+            config,
+            shared=weights > _MOST_ROUTING_WEIGHTS if self.shared is None else self.shared,
+            reconstruction_size=self.reconstruction_size
+            or adaptation.reconstruction_size(self.input_shape),
+            absent_weight=adaptation.absent_weight(self.num_classes)
+            if self.absent_weight is None
+            else self.absent_weight,
+        )
+
+    def stem_window(self) -> Window:
+        stride = self.stem_stride or 1
+        return Window.of(2, max(_KERNEL, stride), stride, self.stem_padding or 0)
+
+    def grid(self) -> tuple[int, ...]:
+        """The rows and columns of primary capsules."""
+        features = self.stem_window().output_size(self.input_shape[1:])
+        return Window.of(2, _KERNEL, 2, "valid").output_size(features)
+
+    def adaptations(self) -> list[str]:
+        notes = []
+        if self.stem_stride != 1:
+            notes.append(f"the first convolution has stride {self.stem_stride}")
+        if self.stem_padding and any(self.stem_padding):
+            notes.append("images are padded by {} rows and {} columns".format(*self.stem_padding))
+        if self.shared:
+            notes.append("the routing matrices are shared over positions")
+        size = self.reconstruction_size if self.decoder else None
+        return notes + adaptation.shared_notes(self.input_shape, size, self.absent_weight)
+
+
+class CapsNet(CapsuleClassifier):
+    """A convolution, primary capsules, and class capsules reached by dynamic routing."""
+
+    name = "capsnet"
+
+    def __init__(self, config: CapsNetConfig) -> None:
+        config = config.resolved()
+        super().__init__(config)
+        assert config.reconstruction_size is not None and config.absent_weight is not None
+        colours, J, D = config.input_shape[0], config.num_classes, config.capsule_size
+        self.stem = Convolution(colours, config.stem_channels, config.stem_window(), relu=True)
+        self.primary = PrimaryCapsules(config.stem_channels, config.channels, config.primary_size)
+        self.classes = DynamicCapsules(
+            math.prod(config.grid()) * config.channels,
+            config.primary_size,
+            J,
+            D,
+            matrices=config.channels if config.shared else None,
+            iterations=config.iterations,
+            bias=config.bias,
+            leaky=config.leaky,
+            detach=config.detach,
+        )
+        picture = (colours, *config.reconstruction_size)
+        self.decoder = MaskedDecoder(J, D, picture) if config.decoder else None
+        self._reconstruction_weight = 0.0005
+        self._absent_weight = config.absent_weight
+        # Glorot's rule counts all 256 output channels, which would leave the capsules near zero.
+        nn.init.kaiming_uniform_(self.stem.weight, nonlinearity="linear")
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return self.classes(self.primary(self.stem(images)).flatten(1, -2))
+
+    def trace(self, images: Tensor) -> Trace:
+        self._check(images)
+        primary = self.primary(self.stem(images))
+        capsules, couplings = self.classes(primary.flatten(1, -2), return_couplings=True)
+        return Trace(
+            self._output(capsules), capsules, (couplings.unflatten(2, primary.shape[1:4]),)
+        )

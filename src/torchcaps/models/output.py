@@ -1,0 +1,46 @@
+"""What the networks return."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Output(NamedTuple):
+    """A model's result, with all that `capsule_loss` needs.
+
+    Every field is None or a tensor with the batch first, so outputs can be split and gathered
+    across devices. Read the fields by name: more may be added.
+
+    Attributes:
+        scores: [B, J] in 0..1: capsule lengths, or the CNN's probabilities.
+        capsules: [B, J, D]; None for the CNN.
+        reconstruction: [B, C, H, W] when labels were given and the model has a decoder, or
+            [B, P, C, H, W] for P separate objects.
+        logits: The CNN's [B, J].
+        reconstruction_weight: [B], the default weight of the squared error summed over pixels.
+        absent_weight: [B], the default weight of absent classes in the margin loss.
+    """
+
+    scores: Tensor
+    capsules: Tensor | None = None
+    reconstruction: Tensor | None = None
+    logits: Tensor | None = None
+    reconstruction_weight: Tensor | None = None
+    absent_weight: Tensor | None = None
+
+
+class Trace(NamedTuple):
+    """A look inside one forward pass.
+
+    Attributes:
+        output: What the model returns for these images.
+        features: The class capsules [B, J, D] (AR CapsNet's before their tanh), or the CNN's last
+            hidden layer [B, F].
+        couplings: One tensor for each routed layer. CapsNet: [iterations, B, H, W, channels, J],
+            over the grid of primary capsules. AR CapsNet: [B, H, W, N, M], with H = W = 1 in the
+            last layer. Empty for the CNN.
+    """
+
+    output: Output
+    features: Tensor
+    couplings: tuple[Tensor, ...]

@@ -1,0 +1,67 @@
+"""The non-linearity of AR CapsNet."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from torchcaps.nn.backend import BackendLayer
+from torchcaps.ops.attention_layer import reference
+from torchcaps.ops.backends import Backend
+from torchcaps.ops.checks import check_alike, check_counts, check_shape
+
+
+def glorot_(weight: Tensor, fan_in: int, fan_out: int) -> None:
+    """Glorot-uniform weights for a stack of separate maps, each with these fans."""
+    bound = math.sqrt(6 / (fan_in + fan_out))
+    nn.init.uniform_(weight, -bound, bound)
+
+
+class CapsuleActivation(BackendLayer):
+    """An affine map for each capsule channel, shared over positions, then tanh.
+
+        v[n] = function(weight[n] · s[n] + bias[n] + residual[n])
+
+    Args:
+        channels: N.
+        capsule_size: D.
+        function: The element-wise non-linearity; the paper's is tanh.
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Examples:
+        >>> CapsuleActivation(8, 16)(torch.rand(2, 7, 7, 8, 16)).shape
+        torch.Size([2, 7, 7, 8, 16])
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        capsule_size: int,
+        *,
+        function: Callable[[Tensor], Tensor] = torch.tanh,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(backend)
+        check_counts(channels=channels, capsule_size=capsule_size)
+        self.function = function
+        self.weight = nn.Parameter(torch.empty(channels, capsule_size, capsule_size))
+        self.bias = nn.Parameter(torch.empty(channels, capsule_size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        glorot_(self.weight, *self.weight.shape[1:])
+        nn.init.zeros_(self.bias)
+
+    def forward(self, s: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Activates capsules [..., N, D]; `residual` has the same shape."""
+        check_alike("s", s, self.weight)
+        check_shape("s", s, ("...", *self.bias.shape))
+        if residual is not None:
+            check_alike("residual", residual, s)
+            check_shape("residual", residual, s.shape)
+        z = reference.affine(s, self.weight, self.bias)
+        return self.function(z if residual is None else z + residual)
+
+    def extra_repr(self) -> str:
+        return f"{self.bias.shape[0]}, {self.bias.shape[1]}"

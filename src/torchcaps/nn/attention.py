@@ -1,0 +1,193 @@
+"""Capsule layers that are connected by attention routing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchcaps.nn.activation import CapsuleActivation, glorot_
+from torchcaps.nn.backend import BackendLayer
+from torchcaps.nn.window import PaddingRule, Size, Window
+from torchcaps.ops import attention_routing
+from torchcaps.ops.attention_layer import reference
+from torchcaps.ops.backends import Backend
+from torchcaps.ops.checks import check_alike, check_counts, check_shape
+
+
+class AttentionTrace(NamedTuple):
+    """What an attention layer computed."""
+
+    capsules: Tensor  # [B, *size, N, D]
+    preactivation: Tensor  # The same before the tanh.
+    couplings: Tensor  # [B, *size, N, M]
+
+
+class ConvAttentionCapsules(BackendLayer):
+    """A convolutional capsule layer of AR CapsNet: [B, *size, M, K] to [B, *size', N, D].
+
+        vote[n,m] = convolution of dropout(u[m]) with transform_weight[m,n]
+        s         = attention_routing(vote, attention_weight)
+        v[n]      = tanh(A[n] · s[n] + a[n])        with `residual`, tanh(… + u[n])
+
+    Args:
+        in_channels: M.
+        in_size: K.
+        out_channels: N.
+        out_size: D.
+        kernel_size: One number, or one for each axis.
+        stride: One number, or one for each axis.
+        padding: "same" (TensorFlow's rule), "valid", or the zeros at both ends of each axis.
+        dropout: The chance that an input element is dropped in training.
+        residual: Adds the input, before dropout, inside the tanh. The layer must keep its shape.
+        function: The element-wise non-linearity; the paper's is tanh.
+        dims: 1 for signals, 2 for images, 3 for volumes.
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Examples:
+        >>> layer = ConvAttentionCapsules(8, 16, 4, 32, stride=2)
+        >>> layer(torch.rand(2, 14, 14, 8, 16)).shape
+        torch.Size([2, 7, 7, 4, 32])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        in_size: int,
+        out_channels: int,
+        out_size: int,
+        *,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: PaddingRule = "same",
+        dropout: float = 0.0,
+        residual: bool = False,
+        function: Callable[[Tensor], Tensor] = torch.tanh,
+        dims: int = 2,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(backend)
+        check_counts(in_channels=in_channels, in_size=in_size)
+        check_counts(out_channels=out_channels, out_size=out_size)
+        M, K, N, D = in_channels, in_size, out_channels, out_size
+        self.window = Window.of(dims, kernel_size, stride, padding)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout: expected at least 0 and below 1, received {dropout!r}")
+        probe = tuple(width + 1 for width in self.window.kernel)
+        if residual and ((M, K) != (N, D) or self.output_size(probe) != probe):
+            raise ValueError(
+                "residual: expected a layer that keeps its input's shape, received "
+                f"{M} capsules of {K} to {N} of {D}, {self.window}"
+            )
+        self.dropout, self.residual = dropout, residual
+        self.transform_weight = nn.Parameter(torch.empty(M, N, D, K, *self.window.kernel))
+        self.transform_bias = nn.Parameter(torch.empty(M, N, D))
+        self.attention_weight = nn.Parameter(torch.empty(N, M, M, D))
+        self.activation = CapsuleActivation(N, D, function=function, backend=backend)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        M, _, D, K = self.transform_weight.shape[:4]
+        taps = math.prod(self.window.kernel)
+        glorot_(self.transform_weight, K * taps, D * taps)
+        nn.init.zeros_(self.transform_bias)
+        glorot_(self.attention_weight, M * D, M * D)
+
+    def output_size(self, size: Sequence[int]) -> tuple[int, ...]:
+        """The positions along each axis for an input of this spatial size."""
+        return self.window.output_size(size)
+
+    def forward(
+        self, u: Tensor, *, return_couplings: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns the output capsules, and the couplings [B, *size', N, M] if asked for."""
+        trace = self._trace(u)
+        return (trace.capsules, trace.couplings) if return_couplings else trace.capsules
+
+    def _trace(self, u: Tensor) -> AttentionTrace:
+        self._check(u)
+        votes = reference.transform(
+            F.dropout(u, self.dropout, self.training),
+            self.transform_weight,
+            self.transform_bias,
+            self.window.stride,
+            self.window.padding(u.shape[1:-2]),
+        )
+        s, couplings = attention_routing(
+            votes, self.attention_weight, return_couplings=True, backend=self.backend
+        )
+        z = reference.affine(s, self.activation.weight, self.activation.bias)
+        z = z + u if self.residual else z
+        return AttentionTrace(self.activation.function(z), z, couplings)
+
+    def _check(self, u: Tensor, size: Sequence[int] | None = None) -> None:
+        M, _, _, K = self.transform_weight.shape[:4]
+        check_alike("u", u, self.transform_weight)
+        check_shape("u", u, ("B", *(size or self.window.axes), M, K))
+
+    def extra_repr(self) -> str:
+        M, N, D, K = self.transform_weight.shape[:4]
+        return (
+            f"{M}, {K}, {N}, {D}, {self.window}, dropout={self.dropout}, residual={self.residual}"
+        )
+
+
+class FullAttentionCapsules(ConvAttentionCapsules):
+    """An attention layer whose kernel is as large as its input: [B, *size, M, K] to [B, N, D].
+
+    Args:
+        in_channels: M.
+        in_size: K.
+        out_capsules: N, usually the number of classes.
+        out_size: D.
+        map_size: The input's positions along each of its 1, 2 or 3 axes.
+        dropout: The chance that an input element is dropped in training.
+        function: The element-wise non-linearity; the paper's is tanh.
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Examples:
+        >>> layer = FullAttentionCapsules(8, 32, 10, 32, map_size=(7, 7))
+        >>> layer(torch.rand(2, 7, 7, 8, 32)).shape
+        torch.Size([2, 10, 32])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        in_size: int,
+        out_capsules: int,
+        out_size: int,
+        *,
+        map_size: Sequence[int],
+        dropout: float = 0.0,
+        function: Callable[[Tensor], Tensor] = torch.tanh,
+        backend: Backend = "auto",
+    ) -> None:
+        if not isinstance(map_size, Sequence) or not 1 <= len(map_size) <= 3:
+            raise ValueError(f"map_size: expected 1, 2 or 3 sizes, received {map_size!r}")
+        super().__init__(
+            in_channels,
+            in_size,
+            out_capsules,
+            out_size,
+            kernel_size=map_size,
+            padding="valid",
+            dropout=dropout,
+            function=function,
+            dims=len(map_size),
+            backend=backend,
+        )
+
+    def forward(
+        self, u: Tensor, *, return_couplings: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns the output capsules, and the couplings [B, N, M] if asked for."""
+        result = super().forward(u, return_couplings=return_couplings)
+        if isinstance(result, Tensor):
+            return result.flatten(1, -2)
+        return result[0].flatten(1, -2), result[1].flatten(1, -2)
+
+    def _check(self, u: Tensor, size: Sequence[int] | None = None) -> None:
+        super()._check(u, self.window.kernel)

@@ -1,0 +1,63 @@
+"""Attention routing: the checks and the choice of back end."""
+
+from typing import Literal, overload
+
+from torch import Tensor
+
+from torchcaps.ops.attention import reference
+from torchcaps.ops.backends import Backend, accepts, check_backend
+from torchcaps.ops.checks import check_alike, check_floating, check_shape
+from torchcaps.ops.precision import autocast_is_on, widened, without_autocast
+
+
+@overload
+def attention_routing(
+    votes: Tensor, weight: Tensor, *, return_couplings: Literal[False] = ..., backend: Backend = ...
+) -> Tensor: ...
+@overload
+def attention_routing(
+    votes: Tensor, weight: Tensor, *, return_couplings: bool, backend: Backend = ...
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention_routing(
+    votes: Tensor, weight: Tensor, *, return_couplings: bool = False, backend: Backend = "auto"
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Routes M input channels to each of N output channels in one pass.
+
+        logit[n,m] = Σ_p Σ_d weight[n,m,p,d] · votes[n,p,d]
+        c[n,:]     = softmax over m of logit[n,:]
+        s[n]       = Σ_m c[n,m] · votes[n,m]
+
+    Sums are taken in float32 or better. The result has the votes' dtype, or float32 under autocast.
+
+    Args:
+        votes: [..., N, M, D].
+        weight: [N, M, M, D], shared by all leading axes.
+        return_couplings: Also returns c as [..., N, M].
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Returns:
+        The sums s [..., N, D], and the couplings if asked for.
+
+    Examples:
+        >>> import torch
+        >>> votes = torch.tensor([[[1.0, 0.0], [0.0, 1.0]]])
+        >>> attention_routing(votes, torch.zeros(1, 2, 2, 2))
+        tensor([[0.5000, 0.5000]])
+    """
+    check_backend(backend)
+    check_floating("votes", votes)
+    check_shape("votes", votes, ("...", "N", "M", "D"))
+    N, M, D = votes.shape[-3:]
+    check_alike("weight", weight, votes)
+    check_shape("weight", weight, (N, M, M, D))
+    if weight.numel() == 0:
+        raise ValueError(f"votes: expected N, M and D of at least 1, received {list(votes.shape)}")
+    dtype = widened(weight).dtype if autocast_is_on(votes) else votes.dtype
+    with without_autocast(votes):
+        s, couplings = _route(widened(votes), widened(weight), backend)
+    return (s.to(dtype), couplings.to(dtype)) if return_couplings else s.to(dtype)
+
+
+def _route(votes: Tensor, weight: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+    accepts("triton", backend, "there is no Triton kernel for attention routing")
+    return reference.route(votes, weight)

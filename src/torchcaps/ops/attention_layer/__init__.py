@@ -1,0 +1,1 @@
+"""A whole attention capsule layer: the choice of back end."""

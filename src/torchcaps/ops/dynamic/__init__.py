@@ -1,0 +1,143 @@
+"""Dynamic routing: the checks and the choice of back end."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from torchcaps.ops.backends import Backend, accepts, check_backend
+from torchcaps.ops.checks import (
+    check_alike,
+    check_counts,
+    check_device,
+    check_floating,
+    check_shape,
+    check_tensor,
+)
+from torchcaps.ops.dynamic import reference
+from torchcaps.ops.precision import autocast_is_on, widened, without_autocast
+
+
+@overload
+def dynamic_routing(
+    u: Tensor,
+    weight: Tensor,
+    *,
+    iterations: int = ...,
+    bias: Tensor | None = ...,
+    leaky: bool = ...,
+    detach: bool = ...,
+    mask: Tensor | None = ...,
+    return_couplings: Literal[False] = ...,
+    backend: Backend = ...,
+) -> Tensor: ...
+@overload
+def dynamic_routing(
+    u: Tensor,
+    weight: Tensor,
+    *,
+    iterations: int = ...,
+    bias: Tensor | None = ...,
+    leaky: bool = ...,
+    detach: bool = ...,
+    mask: Tensor | None = ...,
+    return_couplings: bool,
+    backend: Backend = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def dynamic_routing(
+    u: Tensor,
+    weight: Tensor,
+    *,
+    iterations: int = 3,
+    bias: Tensor | None = None,
+    leaky: bool = False,
+    detach: bool = False,
+    mask: Tensor | None = None,
+    return_couplings: bool = False,
+    backend: Backend = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Routes I input capsules to J output capsules by agreement.
+
+        vote[i,j] = u[i] · weight[i,j]
+        b = 0
+        repeat `iterations` times:
+            c[i,:]  = softmax over j of b[i,:]
+            v[j]    = squash(Σ_i c[i,j] · vote[i,j] + bias[j])
+            b[i,j] += vote[i,j] · v[j]
+
+    Sums are taken in float32 or better. The result has `u`'s dtype, or float32 under autocast.
+
+    Args:
+        u: Input capsules [B, I, K].
+        weight: [I, J, K, D], or [T, J, K, D] with T dividing I: capsule i uses matrix i mod T.
+        iterations: How many times the couplings are computed; the first ones are uniform.
+        bias: [J, D].
+        leaky: Adds a "none of the above" logit, fixed at 0, to the softmax.
+        detach: Treats the couplings as constants in the backward pass.
+        mask: Boolean [B, I], false for padding. Padding may hold anything; its couplings are 0.
+        return_couplings: Also returns c as [iterations, B, I, J].
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Returns:
+        The output capsules v [B, J, D], and the couplings if asked for.
+
+    Examples:
+        >>> u, weight = torch.randn(1, 3, 4), torch.randn(3, 2, 4, 8)
+        >>> v, couplings = dynamic_routing(u, weight, return_couplings=True)
+        >>> v.shape, couplings[0, 0, 0]
+        (torch.Size([1, 2, 8]), tensor([0.5000, 0.5000]))
+    """
+    check_backend(backend)
+    check_counts(iterations=iterations)
+    _check_tensors(u, weight, bias, mask)
+    dtype = widened(u).dtype if autocast_is_on(u) else u.dtype
+    if mask is not None:
+        # A zero capsule casts zero votes, so no back end needs to know about padding.
+        u = torch.where(mask.unsqueeze(2), u, 0)
+    with without_autocast(u):
+        u, weight, bias = widened(u), widened(weight), None if bias is None else widened(bias)
+        v, couplings = _route(u, weight, bias, iterations, leaky, detach, return_couplings, backend)
+    if not return_couplings:
+        return v.to(dtype)
+    if mask is not None:
+        couplings = couplings * mask.unsqueeze(2)
+    return v.to(dtype), couplings.to(dtype)
+
+
+def _route(
+    u: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    iterations: int,
+    leaky: bool,
+    detach: bool,
+    keep_couplings: bool,
+    backend: Backend,
+) -> tuple[Tensor, Tensor]:
+    accepts("triton", backend, "there is no Triton kernel for dynamic routing")
+    return reference.route(u, weight, bias, iterations, leaky, detach)
+
+
+def _check_tensors(u: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> None:
+    check_floating("u", u)
+    check_shape("u", u, ("B", "I", "K"))
+    B, I, K = u.shape
+    check_alike("weight", weight, u)
+    check_shape("weight", weight, ("I", "J", K, "D"))
+    T, J, _, D = weight.shape
+    if weight.numel() == 0:
+        raise ValueError(f"weight: expected no empty axis, received {list(weight.shape)}")
+    if I % T:
+        raise ValueError(
+            f"weight: expected a first axis of {I} input capsules, or a divisor of it, "
+            f"received {list(weight.shape)}"
+        )
+    if bias is not None:
+        check_alike("bias", bias, u)
+        check_shape("bias", bias, (J, D))
+    if mask is not None:
+        check_tensor("mask", mask)
+        check_device("mask", mask, u)
+        check_shape("mask", mask, (B, I))
+        if mask.dtype != torch.bool:
+            raise TypeError(f"mask: expected dtype torch.bool, received {mask.dtype}")
