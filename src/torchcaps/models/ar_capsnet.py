@@ -36,6 +36,7 @@ class ARCapsNetConfig(Config):
     capsule_size: int = 32
     dropout: float = 0.5
     decoder: bool = True
+    decoder_hidden: tuple[int, int] = (512, 512)
     reconstruction_size: tuple[int, int] | None = None
     absent_weight: float | None = None
 
@@ -101,7 +102,9 @@ class ARCapsNet(CapsuleClassifier):
         J = config.num_classes
         self.classes = FullAttentionCapsules(M, K, J, D, map_size=size, dropout=config.dropout)
         picture = (colours, *config.reconstruction_size)
-        self.decoder = MaskedDecoder(J, D, picture, hidden=(512, 512)) if config.decoder else None
+        self.decoder = (
+            MaskedDecoder(J, D, picture, hidden=config.decoder_hidden) if config.decoder else None
+        )
         self._reconstruction_weight = 0.3 / math.prod(picture)
         self._absent_weight = config.absent_weight
 

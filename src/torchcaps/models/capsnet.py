@@ -36,6 +36,7 @@ class CapsNetConfig(Config):
     detach: bool = False
     shared: bool | None = None
     decoder: bool = True
+    decoder_hidden: tuple[int, int] = (512, 1024)
     reconstruction_size: tuple[int, int] | None = None
     absent_weight: float | None = None
 
@@ -103,7 +104,9 @@ class CapsNet(CapsuleClassifier):
             detach=config.detach,
         )
         picture = (colours, *config.reconstruction_size)
-        self.decoder = MaskedDecoder(J, D, picture) if config.decoder else None
+        self.decoder = (
+            MaskedDecoder(J, D, picture, hidden=config.decoder_hidden) if config.decoder else None
+        )
         self._reconstruction_weight = 0.0005
         self._absent_weight = config.absent_weight
         # Glorot's rule counts all 256 output channels, which would leave the capsules near zero.

@@ -23,7 +23,7 @@ def capsule_loss(
 ) -> Tensor:
     """A model's loss, averaged over the batch.
 
-        margin_loss(out.scores, labels) + reconstruction_weight · Σ_pixels (reconstruction − target)²
+        margin_loss(scores, labels) + reconstruction_weight · Σ_pixels (reconstruction − target)²
 
     The second term is left out when `out` has no reconstruction. For the CNN the loss is
     cross-entropy; with multi-hot labels, binary cross-entropy summed over classes.
