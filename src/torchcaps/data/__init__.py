@@ -1,0 +1,10 @@
+"""Labelled images from the places and in the forms that people keep them."""
+
+from torchcaps.data.augmentation import augment
+from torchcaps.data.listing import find_images
+from torchcaps.data.loading import load_data
+from torchcaps.data.pictures import read_image
+from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.data.splits import Data, Split
+
+__all__ = ["Data", "Preprocessing", "Split", "augment", "find_images", "load_data", "read_image"]

@@ -1,0 +1,92 @@
+"""Random changes to a batch of images."""
+
+import torch
+import torch.nn.functional as F
+
+from torchcaps.errors import TorchcapsError
+
+
+def augment(
+    images: torch.Tensor,
+    *,
+    shift: int = 0,
+    rotation: float = 0.0,
+    scale: float = 0.0,
+    shear: float = 0.0,
+    flip: bool = False,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """Move each image of a batch by its own random amounts, drawn uniformly.
+
+    What comes into view repeats the nearest edge pixel, which suits dark and light backgrounds
+    and photographs alike. Shifts and flips copy pixels exactly; the rest interpolates.
+
+    Args:
+        images: Floats [B,C,H,W], on any device.
+        shift: The most whole pixels to move by, along each axis.
+        rotation: The most degrees to turn by, either way.
+        scale: Each axis is stretched by a factor between 1 − scale and 1 + scale.
+        shear: The most by which a row slides for each row of distance from the centre.
+        flip: Whether to mirror half of the images left to right.
+        generator: A CPU generator, so that one seed gives the same draws on every device.
+
+    Example:
+        >>> dot = torch.zeros(4, 1, 9, 9)
+        >>> dot[..., 4, 4] = 1
+        >>> augment(dot, shift=2, generator=torch.Generator()).sum().item()
+        4.0
+    """
+    if images.ndim != 4:
+        raise TorchcapsError(f"images must be [B,C,H,W], not {list(images.shape)}")
+    if not (shift >= 0 and shift % 1 == 0 and rotation >= 0 and shear >= 0 and 0 <= scale < 1):
+        raise TorchcapsError(
+            "shift must be a whole number, scale below 1 and no amount negative; got "
+            f"shift={shift}, rotation={rotation}, scale={scale}, shear={shear}"
+        )
+    if len(images) == 0:
+        return images
+    if flip:
+        mirrored = torch.rand(len(images), 1, 1, 1, generator=generator, device="cpu") < 0.5
+        images = torch.where(_send(mirrored, images.device), images.flip(-1), images)
+    if rotation or scale or shear:
+        return _warp(images, int(shift), rotation, scale, shear, generator)
+    return _shift(images, int(shift), generator) if shift else images
+
+
+def _send(draws: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # A copy from pageable memory may wait for the device's queue to empty.
+    return (draws.pin_memory() if device.type == "cuda" else draws).to(device, non_blocking=True)
+
+
+def _shift(images: torch.Tensor, shift: int, generator: torch.Generator) -> torch.Tensor:
+    count, _, height, width = images.shape
+    corners = torch.randint(2 * shift + 1, (2, count), generator=generator, device="cpu")
+    top, left = _send(corners, images.device)
+    windows = F.pad(images, (shift,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+def _warp(
+    images: torch.Tensor,
+    shift: int,
+    rotation: float,
+    scale: float,
+    shear: float,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    count, _, height, width = images.shape
+    draws = 2 * torch.rand(4, count, 1, 1, generator=generator, device="cpu") - 1
+    moves = torch.randint(-shift, shift + 1, (2, count, 1, 1), generator=generator, device="cpu")
+    turn, slant, wide, tall, right, down = _send(torch.cat([draws, moves]), images.device)
+    angle = torch.deg2rad(turn * rotation)
+
+    # Where each output pixel comes from, in pixels so that angles hold on oblong images.
+    x = torch.arange(width, device=images.device) - (width - 1) / 2 - right
+    y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2 - down
+    x, y = angle.cos() * x + angle.sin() * y, angle.cos() * y - angle.sin() * x
+    x, y = (x - slant * shear * y) / (1 + wide * scale), y / (1 + tall * scale)
+
+    precise = torch.promote_types(images.dtype, torch.float32)
+    grid = torch.stack([x * (2 / width), y * (2 / height)], dim=-1).to(precise)
+    warped = F.grid_sample(images.to(precise), grid, padding_mode="border", align_corners=False)
+    return warped.to(images.dtype)

@@ -1,0 +1,174 @@
+"""Labels as names: read from arrays and text, put in order, and matched to a list of classes."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from torchcaps.data import limits
+from torchcaps.data.listing import natural_key
+from torchcaps.data.messages import notice, some, warn
+from torchcaps.errors import TorchcapsError
+
+_NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Indices [N] into `names`, or a boolean table [N, len(names)]."""
+
+    values: np.ndarray
+    names: tuple[str, ...]
+
+    @property
+    def several(self) -> bool:
+        """Whether an image may have no label or more than one."""
+        return self.values.ndim == 2
+
+
+def is_number(text: str) -> bool:
+    """Whether text is a decimal number."""
+    return _NUMBER.fullmatch(text) is not None
+
+
+def clean_name(name: object) -> str:
+    """A label's name, the same whichever system spelled its accents."""
+    return unicodedata.normalize("NFC", str(name)).strip()
+
+
+def _loose(name: str) -> str | Decimal:
+    return Decimal(name) if is_number(name) else name.casefold()
+
+
+def from_names(names: Iterable[str]) -> Labels:
+    """One label for each image."""
+    codes: dict[str, int] = {}
+    values = np.fromiter((codes.setdefault(name, len(codes)) for name in names), np.int64)
+    return Labels(values, tuple(codes))
+
+
+def from_name_sets(sets: Sequence[Sequence[str]], where: object) -> Labels:
+    """Any number of labels for each image."""
+    flat = from_names(name for names in sets for name in names)
+    rows = np.repeat(np.arange(len(sets)), [len(names) for names in sets])
+    table = _empty_table(len(sets), len(flat.names), where)
+    table[rows, flat.values] = True
+    return Labels(table, flat.names)
+
+
+def _empty_table(rows: int, columns: int, where: object) -> np.ndarray:
+    limits.check_bytes(f"the table of labels of {where}", rows * columns, streamed=False)
+    return np.zeros((rows, columns), bool)
+
+
+def from_table(table: np.ndarray, names: Sequence[str]) -> Labels:
+    """A column for each class: one-hot if every row has one mark, else multi-label."""
+    one_hot = (table.sum(axis=1) == 1).all()
+    return Labels(table.argmax(axis=1) if one_hot else table, tuple(names))
+
+
+def from_array(array: np.ndarray, where: object) -> Labels:
+    """Numbers or text [N] or [N,1], or zeros and ones [N,J]."""
+    if array.ndim == 2 and 1 in array.shape[1:]:
+        array = array[:, 0]
+    if array.ndim == 2 and array.dtype.kind in "buif":
+        wrong = np.flatnonzero(((array != 0) & (array != 1)).any(axis=1))
+        if len(wrong):
+            raise TorchcapsError(
+                f"{where}, index {wrong[0]}: labels with a column for each class must be 0 or 1"
+            )
+        _check_class_count(array.shape[1], where)
+        return from_table(array == 1, [str(column) for column in range(array.shape[1])])
+    if array.ndim != 1 or array.dtype.kind not in "buifUSO":
+        raise TorchcapsError(
+            f"{where}: labels must be whole numbers or text, one for each image, "
+            f"not {array.dtype} of shape {array.shape}"
+        )
+    if array.dtype.kind == "O":
+        return from_names(_name(value, f"{where}, index {i}") for i, value in enumerate(array))
+    distinct, first, codes = np.unique(array, return_index=True, return_inverse=True)
+    _check_class_count(len(distinct), where)
+    merged = from_names(
+        _name(value, f"{where}, index {i}") for value, i in zip(distinct, first, strict=True)
+    )
+    return Labels(merged.values[codes], merged.names)
+
+
+def _name(value: object, where: str) -> str:
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str) and value.strip():
+        return clean_name(value)
+    if isinstance(value, int | float | np.number | np.bool_) and float(value).is_integer():
+        return str(int(value))
+    raise TorchcapsError(f"{where}: the label {str(value)!r} is neither a whole number nor a name")
+
+
+def _check_class_count(count: int, where: object) -> None:
+    if count > limits.MAX_CLASSES:
+        raise TorchcapsError(f"{where} has {count:,} classes; the limit is {limits.MAX_CLASSES:,}")
+
+
+def class_list(labels: Labels, where: object) -> tuple[str, ...]:
+    """The classes of a training set: numbers by value, other names in natural order."""
+    names = labels.names
+    if not names:
+        raise TorchcapsError(f"{where} has no labels")
+    _check_class_count(len(names), where)
+    spellings = defaultdict(list)
+    for name in names:
+        spellings[_loose(name)].append(name)
+    alike = [name for group in spellings.values() if len(group) > 1 for name in group]
+    if alike:
+        warn(f"{where}: labels that are spelled alike are kept as separate classes: {some(alike)}")
+    if all(map(is_number, names)):
+        return tuple(sorted(names, key=lambda name: (Decimal(name), name)))
+    return tuple(sorted(names, key=natural_key))
+
+
+def encode(
+    labels: Labels, classes: Sequence[str], multi_label: bool, where: Callable[[int], str]
+) -> np.ndarray:
+    """Labels as indices [N] into `classes`, or as a table [N,J], matched by name."""
+    places = _places(labels.names, classes)
+    values = labels.values
+    for code in np.flatnonzero(places < 0):
+        rows = np.flatnonzero(values[:, code] if labels.several else values == code)
+        if len(rows):
+            raise TorchcapsError(
+                f"{where(int(rows[0]))} has the label {labels.names[code]!r}, "
+                f"which is not among the training classes: {some(classes, 12)}"
+            )
+    if not labels.several and not multi_label:
+        return places[values]
+    table = _empty_table(len(values), len(classes), where(0))
+    rows, codes = np.nonzero(values) if labels.several else (np.arange(len(values)), values)
+    table[rows, places[codes]] = True
+    if multi_label:
+        return table
+    counts = table.sum(axis=1)
+    if (counts != 1).any():
+        row = int(np.flatnonzero(counts != 1)[0])
+        raise TorchcapsError(
+            f"{where(row)} has {counts[row]} labels, but the classes are learned one to an image"
+        )
+    return table.argmax(axis=1)
+
+
+def _places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    """Each name's class, or −1: spelled exactly, or else the only one like `Cat` or `07`."""
+    exact = {clean_name(name): place for place, name in enumerate(classes)}
+    loose = defaultdict(list)
+    for name, place in exact.items():
+        loose[_loose(name)].append(place)
+    places, present = [], set(names)
+    for name in names:
+        alike = [place for place in loose[_loose(name)] if classes[place] not in present]
+        if name not in exact and len(alike) == 1:
+            notice("The label %r is taken for the class %r.", name, classes[alike[0]])
+        places.append(exact.get(name, alike[0] if len(alike) == 1 else -1))
+    return np.array(places, np.int64)

@@ -1,0 +1,46 @@
+"""Sizes past which a file is refused, checked on its header before anything is allocated."""
+
+import math
+from collections.abc import Sequence
+
+from torchcaps.errors import TorchcapsError
+
+MAX_IMAGE_PIXELS = 150_000_000
+MAX_IMAGES = 100_000_000
+MAX_STREAMED_BYTES = 256 * 2**30
+MAX_LOADED_BYTES = 4 * 2**30  # for what has to be in memory at once
+MAX_CLASSES = 100_000
+MAX_LINE_CHARACTERS = 64 * 2**20
+DEFLATE_RATIO = 1032  # no gzip or zip stream unpacks to more than this many times its size
+
+
+def check_pixels(where: object, shape: Sequence[int]) -> None:
+    """Refuse one image of the declared shape if it is empty or too large."""
+    size = "×".join(map(str, shape))
+    if min(shape, default=0) < 1:
+        raise TorchcapsError(f"{where}: an image of size {size} has no pixels")
+    if math.prod(shape) > MAX_IMAGE_PIXELS:
+        raise TorchcapsError(
+            f"{where}: an image of size {size} is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
+        )
+
+
+def check_array(where: object, shape: Sequence[int], itemsize: int, *, streamed: bool) -> int:
+    """Return the bytes of a declared array with one row for each image, if within the limits."""
+    if not shape or min(shape) < 1:
+        raise TorchcapsError(f"{where}: an array of shape {tuple(shape)} holds no images or labels")
+    if shape[0] > MAX_IMAGES:
+        raise TorchcapsError(f"{where} declares {shape[0]:,} rows; the limit is {MAX_IMAGES:,}")
+    check_pixels(where, shape[1:] or (1,))
+    size = math.prod(shape) * itemsize
+    check_bytes(where, size, streamed=streamed)
+    return size
+
+
+def check_bytes(where: object, size: int, *, streamed: bool) -> None:
+    """Refuse a declared size that is too large to stream, or to load whole."""
+    limit = MAX_STREAMED_BYTES if streamed else MAX_LOADED_BYTES
+    if size > limit:
+        raise TorchcapsError(
+            f"{where} declares {size / 2**30:,.1f} GiB; the limit is {limit / 2**30:g} GiB"
+        )

@@ -1,0 +1,133 @@
+"""What is in a folder, and what the names of files say."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torchcaps.data.messages import reading, some, warn
+from torchcaps.data.pictures import is_image_file
+from torchcaps.errors import TorchcapsError
+
+SPLITS = ("train", "validation", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_LITTER = {
+    "__macosx",
+    "__pycache__",
+    "thumbs.db",
+    "ehthumbs.db",
+    "desktop.ini",
+    "icon\r",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+    "@eadir",
+}
+
+
+def split_named(name: str) -> str | None:
+    """The split that a whole name such as `Val` stands for."""
+    return _SPLIT_WORDS.get(name.strip().casefold())
+
+
+def words(name: str) -> list[str]:
+    """The lower-case words of a name such as `x_train`, `trainImages` or `t10k-labels.gz`."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def split_mentioned(name: str) -> str | None:
+    """The split that a name such as `mnist_test.csv` mentions; the first, if there are several."""
+    return next(filter(None, map(split_named, words(name))), None)
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `2` before `10` and disregards letter case."""
+    pieces = re.split(r"([0-9]{1,100})", unicodedata.normalize("NFC", name).casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def is_litter(name: str) -> bool:
+    """Whether an operating system, an editor or a notebook left this file or folder."""
+    folded = name.casefold()
+    return folded.startswith((".", "~$")) or folded.endswith("zone.identifier") or folded in _LITTER
+
+
+def entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The subfolders and the files of a folder, in natural order, without litter."""
+    with reading(folder), os.scandir(folder) as scan:
+        found = sorted(scan, key=lambda entry: natural_key(entry.name))
+        kept = [
+            (folder / entry.name, entry.is_dir()) for entry in found if not is_litter(entry.name)
+        ]
+    # A dot hides litter, but also a picture or a class whose name happens to start with one.
+    hidden = [e.path for e in found if _is_hidden_picture(e.name)]
+    if hidden:
+        warn(f"hidden pictures are left out; rename them to use them: {some(hidden)}")
+    return [path for path, is_dir in kept if is_dir], [path for path, is_dir in kept if not is_dir]
+
+
+def _is_hidden_picture(name: str) -> bool:
+    return name.startswith(".") and not name.startswith("._") and is_image_file(Path(name))
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every file under a folder, through links too."""
+    real = folder.resolve()
+    if real in above:
+        raise TorchcapsError(f"{folder} is a link to a folder that contains it")
+    folders, files = entries(folder)
+    yield from files
+    for inner in folders:
+        yield from walk(inner, (*above, real))
+
+
+def images_under(folder: Path, left_out: list[Path]) -> list[Path]:
+    """The pictures under a folder; its other files are added to `left_out`."""
+    images: list[Path] = []
+    for path in walk(folder):
+        (images if is_image_file(path) else left_out).append(path)
+    return images
+
+
+def warn_not_images(left_out: list[Path]) -> None:
+    """Name the files that were passed over."""
+    if left_out:
+        warn(f"left out, because they are not images: {some(left_out)}")
+
+
+def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """List the given files, and the pictures anywhere under the given folders.
+
+    Arguments keep their order, and each folder is sorted naturally. The litter of operating
+    systems and notebooks is left out; a warning names any other file that is.
+
+    Raises:
+        TorchcapsError: A path does not exist, or a folder has no pictures.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     for name in ("10.png", "2.JPG", "Thumbs.db"):
+        ...         pathlib.Path(folder, name).touch()
+        ...     [path.name for path in find_images([folder])]
+        ['2.JPG', '10.png']
+    """
+    found: list[Path] = []
+    left_out: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given)
+        with reading(path):
+            is_folder, exists = path.is_dir(), path.exists()
+        if not exists:
+            raise TorchcapsError(f"{path} does not exist")
+        images = images_under(path, left_out) if is_folder else [path]
+        if not images:
+            raise TorchcapsError(f"{path} has no images in it")
+        found += images
+    warn_not_images(left_out)
+    return found

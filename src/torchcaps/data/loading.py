@@ -1,0 +1,188 @@
+"""`load_data`: from any source to splits that share their classes and their preprocessing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from torchcaps.data import labels as labelling
+from torchcaps.data.listing import SPLITS
+from torchcaps.data.messages import notice, some, warn
+from torchcaps.data.parts import Hints, Part, rows_per_chunk
+from torchcaps.data.pixels import BYTE, UNIT, Range, range_for_training
+from torchcaps.data.preprocessing import Preprocessing, common_background
+from torchcaps.data.readers import describe, open_source
+from torchcaps.data.splits import Data, Split
+from torchcaps.data.storage import store
+from torchcaps.errors import TorchcapsError
+
+LARGEST_DEFAULT_SIDE = 224
+
+
+def load_data(
+    source: Any,
+    *,
+    class_names: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    fit: str | None = None,
+    pixel_range: Range | None = None,
+    channels_last: bool | None = None,
+    multi_label: bool | None = None,
+    label_column: str | None = None,
+) -> Data:
+    """Read labelled images.
+
+    The classes and the preprocessing come from the training split alone, unless they are given.
+
+    Args:
+        source: A path; `"mnist-sample"`, `"mnist"`, `"fashion-mnist"` or `"cifar10"`; a pair
+            (images, labels); a torch `Dataset` of (image, label); a `Data`; or a dict of these
+            with the keys `train`, `validation` and `test`. An existing path wins over a name.
+        class_names: A run's classes. Labels are matched to them by name.
+        preprocessing: A run's preprocessing, in place of the next three arguments.
+        image_size: A side, or (height, width). By default that of the training images, shrunk to
+            at most 224 a side. It also gives the shape of rows of pixels that are not square.
+        fit: `"stretch"` (the default), `"crop"` or `"pad"`, for images of other proportions.
+        pixel_range: The raw values of black and white in arrays. By default they are measured.
+        channels_last: The layout of arrays whose shape leaves it open.
+        multi_label: Whether an image has any number of labels. By default the labels decide.
+        label_column: The heading of a table's labels, if it is not an obvious one.
+
+    Raises:
+        TorchcapsError: The source is missing, damaged or ambiguous, or has an unknown label.
+
+    Example:
+        >>> images = np.zeros((3, 16, 24), np.uint8)
+        >>> data = load_data((images, [10, 2, 10]))
+        >>> data.class_names, data.train.labels.tolist(), data.preprocessing.shape
+        (('2', '10'), [1, 0, 1], (1, 16, 24))
+    """
+    size = _checked_size(image_size)
+    classes = None if class_names is None else _checked_classes(class_names)
+    if preprocessing is not None:
+        _check_agreement(preprocessing, size, fit, pixel_range)
+    if isinstance(source, Data):
+        if _is_ready(source, classes, preprocessing, multi_label, size, fit):
+            return source
+        pixel_range = None  # its pixels are already scaled
+    expected = preprocessing.shape if preprocessing else (1, *size) if size else None
+    hints = Hints(expected, channels_last, label_column, multi_label, classes)
+    parts = {name: cache(part) for name, part in open_source(source, hints).items()}
+
+    # With a run's settings the caller is probably evaluating, and may never read the rest.
+    from_run = classes is not None and preprocessing is not None
+    needed = ["test"] if from_run and "test" in parts else [s for s in SPLITS if s in parts]
+    first = parts[needed[0]]()
+    if classes is None:
+        classes = labelling.class_list(first.labels, first.title)
+    if multi_label is None:
+        multi_label = first.labels.several
+    settings = preprocessing or _choose_preprocessing(first, size, fit, pixel_range)
+
+    splits = {name: _split(part, classes, multi_label, settings) for name, part in parts.items()}
+    for name in needed:  # a mistake in any label or file shows now, and not after training
+        len(splits[name])
+    for name in needed:
+        splits[name].images(slice(0))
+    if preprocessing is None:
+        settings = replace(settings, background=_background(splits[needed[0]], settings))
+    return Data(
+        train=splits.get("train"),
+        validation=splits.get("validation"),
+        test=splits.get("test"),
+        class_names=classes,
+        multi_label=multi_label,
+        preprocessing=settings,
+        source=describe(source),
+    )
+
+
+def _checked_size(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
+        raise TorchcapsError(f"image_size must be a side or (height, width), not {size!r}")
+    return int(sides[0]), int(sides[1])
+
+
+def _checked_classes(names: Sequence[str]) -> tuple[str, ...]:
+    classes = tuple(map(str, names))
+    if isinstance(names, str) or not 0 < len(set(map(labelling.clean_name, classes))) == len(
+        classes
+    ):
+        raise TorchcapsError(f"class_names must be a list of different names, not {some(classes)}")
+    return classes
+
+
+def _check_agreement(
+    run: Preprocessing, size: tuple[int, int] | None, fit: str | None, scale: Range | None
+) -> None:
+    for name, given, fixed in (
+        ("image_size", size, run.shape[1:]),
+        ("fit", fit, run.fit),
+        ("pixel_range", scale and tuple(scale), run.pixel_range),
+    ):
+        if given not in (None, fixed):
+            raise TorchcapsError(f"{name} is {given}, but the run's preprocessing has {fixed}")
+
+
+def _is_ready(
+    data: Data,
+    classes: tuple[str, ...] | None,
+    preprocessing: Preprocessing | None,
+    multi_label: bool | None,
+    size: tuple[int, int] | None,
+    fit: str | None,
+) -> bool:
+    return (
+        classes in (None, data.class_names)
+        and preprocessing in (None, data.preprocessing)
+        and multi_label in (None, data.multi_label)
+        and size in (None, data.preprocessing.shape[1:])
+        and fit in (None, data.preprocessing.fit)
+    )
+
+
+def _choose_preprocessing(
+    part: Part, size: tuple[int, int] | None, fit: str | None, scale: Range | None
+) -> Preprocessing:
+    (channels, height, width), seen = part.survey()
+    if size is None:
+        shrink = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
+        size = max(1, round(height * shrink)), max(1, round(width * shrink))
+        if shrink < 1:
+            message = "Images of %d×%d are shrunk to %d×%d; image_size sets another size."
+            notice(message, height, width, *size)
+    if scale is None:
+        scale = BYTE if seen is None else range_for_training(seen)
+        if scale not in (UNIT, BYTE):
+            notice("Pixels are scaled from %g..%g to 0..1; pixel_range sets another range.", *scale)
+        if seen is not None and 0 < seen[1] < scale[1] / 8:
+            warn(
+                f"{part.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the images "
+                "are nearly black; if they use another scale, give it as pixel_range"
+            )
+    return Preprocessing((channels, *size), fit=fit or "stretch", pixel_range=scale)
+
+
+def _split(
+    part: Callable[[], Part], classes: tuple[str, ...], multi_label: bool, settings: Preprocessing
+) -> Split:
+    images = cache(lambda: store(part(), settings))
+    return Split(
+        settings.shape,
+        lambda: labelling.encode(part().labels, classes, multi_label, part().where),
+        lambda rows: images()[rows],
+        lambda index: part().name(index),
+    )
+
+
+def _background(split: Split, settings: Preprocessing) -> str | None:
+    count = min(len(split), 500, 8 * rows_per_chunk((0, *settings.shape)))
+    sample = np.linspace(0, len(split) - 1, count).astype(np.int64)
+    return common_background(split.images(sample).numpy())

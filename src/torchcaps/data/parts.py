@@ -1,0 +1,222 @@
+"""What a reader hands over: labelled images as they are in the source, not yet converted."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from torchcaps.data.fitting import fit_image
+from torchcaps.data.labels import Labels
+from torchcaps.data.messages import progress
+from torchcaps.data.pixels import (
+    BYTE,
+    Range,
+    Shape,
+    channels_first,
+    check_numeric,
+    extremes,
+    range_for,
+    rescale,
+)
+from torchcaps.data.preprocessing import Preprocessing, convert
+from torchcaps.errors import TorchcapsError
+
+CHUNK_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the caller knows about a source that its files may leave open."""
+
+    shape: Shape | None = None
+    channels_last: bool | None = None
+    label_column: str | None = None
+    multi_label: bool | None = None
+    class_names: tuple[str, ...] | None = None
+
+
+class Survey(NamedTuple):
+    """The typical shape of some images, and their extremes unless their scale is settled."""
+
+    shape: Shape
+    seen: Range | None
+
+
+@dataclass
+class Part:
+    """One split of a source.
+
+    Attributes:
+        title: The file or folder, for messages.
+        name: The short name of an image: its file, or its row.
+        files: What the pixels are read from, if that is files: a cache is valid while they last.
+    """
+
+    title: str
+    labels: Labels
+    name: Callable[[int], str]
+    files: Sequence[Path]
+
+    def __len__(self) -> int:
+        return len(self.labels.values)
+
+    def where(self, index: int) -> str:
+        """An image's place, for messages."""
+        name = self.name(index)
+        return name if name.startswith(self.title) else f"{self.title}, {name}"
+
+    def survey(self) -> Survey:
+        """Measure the images, to choose their preprocessing."""
+        raise NotImplementedError
+
+    def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
+        """The images in batches, as bytes or as float32 in 0..1."""
+        raise NotImplementedError
+
+
+Parts = dict[str, Callable[[], Part]]  # by split; a part is opened only if it is needed
+
+
+@dataclass
+class ArrayPart(Part):
+    """Images of one shape and one scale, which `chunks` reads from the start in batches.
+
+    Attributes:
+        scale: The values of black and white, if the format settles them.
+    """
+
+    chunks: Callable[[], Iterator[np.ndarray]]
+    hints: Hints
+    scale: Range | None = None
+
+    def _batches(self) -> Iterator[np.ndarray]:
+        for chunk in self.chunks():
+            check_numeric(chunk.dtype, self.title)
+            yield channels_first(chunk, self.title, self.hints.shape, self.hints.channels_last)
+
+    @cached_property
+    def _measured(self) -> tuple[Shape, Range]:
+        low, high, start = math.inf, -math.inf, 0
+        for batch in self._batches():
+            # The first image that is not finite, if there is one, gives the error its place.
+            suspect = np.isfinite(batch).all(axis=(1, 2, 3)).argmin()
+            seen = extremes(batch, self.where(start + int(suspect)))
+            low, high, start = min(low, seen[0]), max(high, seen[1]), start + len(batch)
+            if batch.dtype == np.uint8 and high == 255:
+                break
+        channels, height, width = batch.shape[1:]
+        return (channels, height, width), (low, high)
+
+    def survey(self) -> Survey:
+        shape, seen = self._measured
+        return Survey(shape, None if self.scale else seen)
+
+    def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
+        shape, seen = self._measured
+        for batch in self._batches():
+            scale = self.scale or range_for(
+                seen, batch.dtype, settings.pixel_range, self.title, alone=False
+            )
+            if shape == settings.shape:
+                yield rescale(batch, scale)
+                continue
+            for image in batch:
+                pixels = rescale(image[None], scale)[0]
+                yield fit_image(pixels, settings.shape, settings.fit, self.title)[None]
+
+
+@dataclass
+class PicturePart(Part):
+    """Images that are read one at a time and may differ in size and depth.
+
+    Attributes:
+        pixels: An image as [C,H,W], and whether it is an 8-bit picture.
+        header: Its height and width, and whether it is anything but an 8-bit picture.
+    """
+
+    pixels: Callable[[int], tuple[np.ndarray, bool]]
+    header: Callable[[int], tuple[int, int, bool]]
+
+    def survey(self) -> Survey:
+        sizes: Counter[tuple[int, int]] = Counter()
+        all_deep = True
+        with progress(f"Measuring {self.title}", len(self)) as advance:
+            for index in range(len(self)):
+                height, width, deep = self.header(index)
+                sizes[height, width] += 1
+                all_deep &= deep
+                advance(1)
+        channels, low, high = 1, math.inf, -math.inf
+        with progress(f"Looking at {self.title}", len(self)) as advance:
+            for index in range(len(self)):
+                pixels, is_8_bit = self.pixels(index)
+                if not is_8_bit or _has_colour(pixels):
+                    channels = max(channels, len(pixels))
+                if all_deep:
+                    seen = extremes(pixels, self.where(index))
+                    low, high = min(low, seen[0]), max(high, seen[1])
+                elif channels > 1:
+                    break
+                advance(1)
+        return Survey((channels, *_typical_size(sizes)), (low, high) if all_deep else None)
+
+    def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
+        for index in range(len(self)):
+            yield convert(settings, *self.pixels(index), self.where(index))[None]
+
+
+def _has_colour(pixels: np.ndarray) -> bool:
+    # Lossy formats tint a grey picture by a few levels.
+    return len(pixels) > 1 and np.ptp(pixels, axis=0).max() > BYTE[1] / 32
+
+
+def _typical_size(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:
+    """The size of most images, or else the median height and width."""
+    size, count = sizes.most_common(1)[0]
+    if 2 * count > sizes.total():
+        return size
+    height, width = np.median(list(sizes.elements()), axis=0)
+    return int(height), int(width)
+
+
+def index_name(index: int) -> str:
+    """The name of an image that has only a position, counted from 0."""
+    return f"index {index}"
+
+
+def rows_per_chunk(shape: Sequence[int]) -> int:
+    """How many images of an array of this shape to handle at once."""
+    return max(1, CHUNK_VALUES // math.prod(shape[1:]))
+
+
+def array_chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """An array in batches."""
+    step = rows_per_chunk(array.shape)
+    return (array[start : start + step] for start in range(0, len(array), step))
+
+
+def stream_chunks(
+    file: IO[bytes], shape: Sequence[int], dtype: np.dtype, where: object
+) -> Iterator[np.ndarray]:
+    """The array that fills the rest of a file, in batches."""
+    step, row_bytes = rows_per_chunk(shape), math.prod(shape[1:]) * dtype.itemsize
+    for start in range(0, shape[0], step):
+        count = min(step, shape[0] - start)
+        data = file.read(count * row_bytes)
+        if len(data) < count * row_bytes:
+            whole = start + len(data) // row_bytes
+            raise TorchcapsError(f"{where} is cut short: it holds {whole:,} of {shape[0]:,} rows")
+        yield np.frombuffer(data, dtype).reshape(count, *shape[1:])
+    if file.read(1):  # reaching the end also makes gzip and zip verify their checksums
+        raise TorchcapsError(f"{where} has more data than the {shape[0]:,} rows that it declares")
+
+
+def check_counts(where: object, images: int, labels: int) -> None:
+    """Refuse images and labels that do not pair up."""
+    if images != labels:
+        raise TorchcapsError(f"{where} has {images:,} images but {labels:,} labels")

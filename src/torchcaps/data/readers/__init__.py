@@ -1,0 +1,83 @@
+"""One reader for each format, and the choice between them."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchcaps.data.listing import SPLITS, split_named
+from torchcaps.data.messages import reading, some
+from torchcaps.data.parts import Hints, Parts
+from torchcaps.data.readers import builtin, memory, paths
+from torchcaps.data.splits import Data
+from torchcaps.errors import TorchcapsError
+
+
+def describe(source: Any) -> str:
+    """A source in a few words."""
+    if isinstance(source, Data):
+        return source.source
+    if isinstance(source, str | os.PathLike):
+        return str(source)
+    if isinstance(source, Mapping):
+        return ", ".join(f"{k}: {describe(v)}" for k, v in source.items() if v is not None)
+    return "arrays" if isinstance(source, tuple | list) else type(source).__name__
+
+
+def open_source(source: Any, hints: Hints, title: str = "") -> Parts:
+    """Recognise a source and list its splits, without reading their images."""
+    title = title or f"the {describe(source)}"
+    if isinstance(source, Data):
+        splits = {name: split for name in SPLITS if (split := getattr(source, name)) is not None}
+        return {name: partial(memory.read_split, s, source, hints) for name, s in splits.items()}
+    if isinstance(source, str | os.PathLike):
+        return _open_path_or_name(str(source), hints)
+    if isinstance(source, Mapping):
+        return _open_mapping(source, hints)
+    if isinstance(source, tuple | list) and len(source) == 2 and not _is_item(source[0]):
+        return {"train": partial(memory.read_pair, source[0], source[1], title, hints)}
+    if hasattr(source, "shape"):
+        raise TorchcapsError("images need their labels: pass the pair (images, labels)")
+    if hasattr(source, "__getitem__") or hasattr(source, "__iter__"):
+        return {"train": partial(memory.read_dataset, source, title, hints)}
+    raise TorchcapsError(
+        "data must be a path, a name, a pair (images, labels), a Dataset or a dict of splits, "
+        f"not {type(source).__name__}"
+    )
+
+
+def _is_item(value: Any) -> bool:
+    """Whether this is an (image, label) of a list, and not the images of a pair."""
+    return isinstance(value, tuple) and len(value) == 2 and type(value[0]) is not type(value[1])
+
+
+def _open_path_or_name(text: str, hints: Hints) -> Parts:
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown user)
+    with reading(path):
+        exists = bool(text) and path.exists()
+    if exists:
+        return paths.read(path, hints)
+    if text.casefold() in builtin.NAMES:
+        return builtin.read(text.casefold(), hints)
+    raise TorchcapsError(
+        f"{text!r} is neither a path that exists nor one of {', '.join(builtin.NAMES)}"
+    )
+
+
+def _open_mapping(sources: Mapping[Any, Any], hints: Hints) -> Parts:
+    given = {key: source for key, source in sources.items() if source is not None}
+    parts: Parts = {}
+    for key, source in given.items():
+        split = split_named(str(key))
+        if split is None or split in parts:
+            break
+        inner = open_source(source, hints, f"the {split} split")
+        if split not in inner and len(inner) > 1:
+            raise TorchcapsError(f"{describe(source)} has several splits, but no {split} split")
+        parts[split] = inner.get(split) or next(iter(inner.values()))
+    if not parts or len(parts) < len(given):
+        raise TorchcapsError(
+            f"a dict of splits has the keys {', '.join(SPLITS)}, not {some(list(given)) or 'none'}"
+        )
+    return parts

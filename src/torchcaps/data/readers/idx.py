@@ -1,0 +1,137 @@
+"""IDX files, the format of MNIST and its relatives, gzipped or not."""
+
+import gzip
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+
+from torchcaps.data import labels, limits
+from torchcaps.data.listing import split_mentioned, words
+from torchcaps.data.messages import reading, some
+from torchcaps.data.parts import (
+    ArrayPart,
+    Hints,
+    Part,
+    Parts,
+    check_counts,
+    index_name,
+    stream_chunks,
+)
+from torchcaps.errors import TorchcapsError
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, through gzip if its first bytes say so: browsers unpack without renaming."""
+    with reading(path), path.open("rb") as file:
+        if file.peek(2)[:2] == b"\x1f\x8b":
+            with gzip.open(file) as inner:
+                yield cast(IO[bytes], inner)
+        else:
+            yield file
+
+
+def is_idx(path: Path) -> bool:
+    """Whether a file is named like an IDX file."""
+    name = path.name.casefold().removesuffix(".gz")
+    return name.endswith(("ubyte", ".idx")) or any(f"idx{n}" in words(name)[-2:] for n in "1234")
+
+
+def _header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], np.dtype]:
+    magic = file.read(4)
+    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
+        raise TorchcapsError(f"{path} is not an IDX file: it starts with {magic!r}")
+    sizes = file.read(4 * magic[3])
+    if len(sizes) < 4 * magic[3]:
+        raise TorchcapsError(f"{path} is cut short within its header")
+    shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_TYPES[magic[2]])
+    declared = limits.check_array(path, shape, dtype.itemsize, streamed=not _holds_labels(path))
+    size = path.stat().st_size
+    if declared > size * (limits.DEFLATE_RATIO if isinstance(file, gzip.GzipFile) else 1):
+        raise TorchcapsError(
+            f"{path} is cut short: it declares {declared:,} bytes of data in a file of {size:,}"
+        )
+    return shape, dtype
+
+
+def _chunks(path: Path) -> Iterator[np.ndarray]:
+    with unpacked(path) as file:
+        yield from stream_chunks(file, *_header(file, path), path)
+
+
+def read_array(path: Path) -> np.ndarray:
+    """The whole array of an IDX file."""
+    return np.concatenate(list(_chunks(path)))
+
+
+def _holds_labels(path: Path) -> bool:
+    return bool({"label", "labels", "idx1"} & set(words(path.name)))
+
+
+def read_pair(images: Path, answers: Path, hints: Hints, names: Sequence[str] = ()) -> Part:
+    """A file of images and its file of labels, which `names` may translate."""
+    with unpacked(images) as file:
+        shape, _ = _header(file, images)
+    found = labels.from_array(read_array(answers), answers)
+    check_counts(f"{images} with {answers.name}", shape[0], len(found.values))
+    if names:
+        found = labels.Labels(found.values, tuple(names[int(name)] for name in found.names))
+    return ArrayPart(str(images), found, index_name, [images], partial(_chunks, images), hints)
+
+
+def _set_name(path: Path) -> list[str]:
+    """What a file's name has in common with its partner's."""
+    roles = ("image", "images", "label", "labels", "gz", "ubyte", "int", "float")
+    return [word for word in words(path.name) if word not in roles and not word.startswith("idx")]
+
+
+def _distinct(files: Sequence[Path]) -> list[Path]:
+    """Without the gzipped originals of files that lie unpacked beside them."""
+    plain = {tuple(words(path.name)) for path in files}
+    return [p for p in files if words(p.name)[-1] != "gz" or tuple(words(p.name)[:-1]) not in plain]
+
+
+def _pair(file: Path, files: Sequence[Path], hints: Hints) -> partial[Part]:
+    wants_labels = not _holds_labels(file)
+    partners = [
+        path
+        for path in _distinct(files)
+        if _holds_labels(path) == wants_labels and _set_name(path) == _set_name(file)
+    ]
+    if len(partners) != 1:
+        raise TorchcapsError(
+            f"{file} needs one IDX file of {'labels' if wants_labels else 'images'} beside it, "
+            f"named in the same way; found {some(partners) or 'none'}"
+        )
+    return partial(
+        read_pair, *((file, partners[0]) if wants_labels else (partners[0], file)), hints
+    )
+
+
+def read_file(file: Path, neighbours: Sequence[Path], hints: Hints) -> Parts:
+    """One IDX file and its partner."""
+    return {"train": _pair(file, [path for path in neighbours if is_idx(path)], hints)}
+
+
+def read_folder(files: Sequence[Path], hints: Hints) -> Parts:
+    """The IDX files of a folder, split by their names."""
+    parts: Parts = {}
+    for file in _distinct(files):
+        pair = _pair(file, files, hints)
+        if _holds_labels(file):
+            continue
+        split = split_mentioned(file.name) or "train"
+        if split in parts:
+            raise TorchcapsError(
+                f"{file.parent} has several sets of IDX files for {split}: {some(files)}. "
+                "Name one file of images, or give each set its own folder."
+            )
+        parts[split] = pair
+    return parts

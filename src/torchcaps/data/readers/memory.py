@@ -1,0 +1,150 @@
+"""Sources that are Python objects: arrays, lists, torch data sets and loaded splits."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from torchcaps.data import labels, limits
+from torchcaps.data.messages import progress
+from torchcaps.data.parts import (
+    ArrayPart,
+    Hints,
+    Part,
+    PicturePart,
+    array_chunks,
+    check_counts,
+    index_name,
+    rows_per_chunk,
+)
+from torchcaps.data.pictures import read_image
+from torchcaps.data.pixels import as_array, image_pixels
+from torchcaps.data.splits import Data, Split
+from torchcaps.data.storage import memory_limit, writing_cache
+from torchcaps.errors import TorchcapsError
+
+
+def read_pair(images: Any, answers: Any, title: str, hints: Hints) -> Part:
+    """An array or a list of images, and their labels."""
+    if not hasattr(answers, "__len__") or isinstance(answers, str):
+        raise TorchcapsError(f"{title}: the labels must be an array or a list, not {answers!r}")
+    if isinstance(images, list | tuple):
+        check_counts(title, len(images), len(answers))
+        return _read_items(zip(images, answers, strict=True), len(images), title, hints)
+    array = as_array(images, title)
+    limits.check_array(title, array.shape, array.itemsize, streamed=True)
+    found = _labels(answers, title)
+    check_counts(title, len(array), len(found.values))
+    return ArrayPart(title, found, index_name, [], partial(array_chunks, array), hints)
+
+
+def _labels(answers: Any, title: str) -> labels.Labels:
+    if isinstance(answers, list | tuple):
+        answers = [label.tolist() if hasattr(label, "tolist") else label for label in answers]
+        if all(isinstance(label, list | tuple | set) for label in answers) and all(
+            isinstance(name, str) for label in answers for name in label
+        ):
+            sets = [[labels.clean_name(name) for name in label] for label in answers]
+            return labels.from_name_sets(sets, title)
+        if any(isinstance(label, str) for label in answers):  # or NaN would become a name
+            answers = np.fromiter(answers, object)
+    return labels.from_array(as_array(answers, f"the labels of {title}"), title)
+
+
+def read_dataset(dataset: Any, title: str, hints: Hints) -> Part:
+    """A torch data set, read once; its `classes`, if it has them, name its labels."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        part = _read_items(dataset, 0, title, hints)
+    else:
+        count = len(dataset)
+        part = _read_items((dataset[index] for index in range(count)), count, title, hints)
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    classes, found = getattr(dataset, "classes", None), part.labels
+    if isinstance(classes, list | tuple):
+        names = {str(index): labels.clean_name(name) for index, name in enumerate(classes)}
+        if set(found.names) <= set(names) and len(set(names.values())) == len(names):
+            part.labels = labels.Labels(found.values, tuple(names[name] for name in found.names))
+    return part
+
+
+class _Spool:
+    """Raw images of any size, which move from memory to a nameless file when they are many."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray | int] = []
+        self._kinds: dict[Any, Any] = {}
+        self.kinds: list[tuple[tuple[int, ...], np.dtype, bool]] = []
+        self._room = memory_limit()
+        self._file: Any = None
+
+    def add(self, pixels: np.ndarray, is_8_bit: bool) -> None:
+        kind = (pixels.shape, pixels.dtype, is_8_bit)
+        self.kinds.append(self._kinds.setdefault(kind, kind))
+        self._room -= pixels.nbytes
+        if self._room >= 0:
+            self._arrays.append(pixels.copy())
+            return
+        with writing_cache("converted") as folder:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self._arrays.append(self._file.tell())
+            self._file.write(pixels.tobytes())
+            self._file.flush()
+
+    def pixels(self, index: int) -> tuple[np.ndarray, bool]:
+        held, (shape, dtype, is_8_bit) = self._arrays[index], self.kinds[index]
+        if isinstance(held, int):
+            self._file.seek(held)
+            data = self._file.read(int(np.prod(shape)) * dtype.itemsize)
+            return np.frombuffer(data, dtype).reshape(shape), is_8_bit
+        return held, is_8_bit
+
+    def header(self, index: int) -> tuple[int, int, bool]:
+        shape, _, is_8_bit = self.kinds[index]
+        return shape[1], shape[2], not is_8_bit
+
+
+def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> Part:
+    spool, answers, files = _Spool(), [], {}
+    with progress(f"Reading {title}", count) as advance:
+        for index, item in enumerate(items):
+            where = f"{title}, {index_name(index)}"
+            if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
+                item = item["image"], item["label"]
+            if not isinstance(item, tuple | list) or len(item) != 2:
+                raise TorchcapsError(f"{where} is a {type(item).__name__}, not (image, label)")
+            image, label = item
+            if isinstance(image, str | os.PathLike):
+                files[index], image = str(image), read_image(Path(image))
+            spool.add(*image_pixels(image, where, hints.shape, hints.channels_last))
+            answers.append(label.tolist() if hasattr(label, "tolist") else label)
+            advance(1)
+    if not answers:
+        raise TorchcapsError(f"{title} has no images")
+
+    def name(index: int) -> str:
+        return files.get(index) or index_name(index)
+
+    return PicturePart(title, _labels(answers, title), name, [], spool.pixels, spool.header)
+
+
+def read_split(split: Split, data: Data, hints: Hints) -> Part:
+    """A loaded split, to be given other classes or another preprocessing."""
+
+    def chunks() -> Iterator[np.ndarray]:
+        for images, _ in split.batches(rows_per_chunk((0, *data.preprocessing.shape))):
+            yield images.numpy()
+
+    found = labels.Labels(split.labels.numpy(), data.class_names)
+    layout = replace(hints, channels_last=False)
+    return ArrayPart(data.source, found, split.name, [], chunks, layout, scale=(0.0, 1.0))

@@ -1,0 +1,213 @@
+"""A data set and its splits."""
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcaps.data.parts import rows_per_chunk
+from torchcaps.data.pixels import Shape, as_array, as_unit
+from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.errors import TorchcapsError
+
+Indices = torch.Tensor | np.ndarray | slice | Sequence[int]
+
+
+class Split:
+    """Labelled images, ready for a model. `load_data` makes them.
+
+    Example:
+        >>> from torchcaps.data import load_data
+        >>> test = load_data("mnist-sample").test
+        >>> len(test), tuple(test.images(slice(8)).shape), test.labels.dtype
+        (1000, (8, 1, 28, 28), torch.int64)
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        labels: Callable[[], np.ndarray],
+        stored: Callable[[np.ndarray], np.ndarray],
+        name: Callable[[int], str],
+    ) -> None:
+        # Functions, so that a split that nobody reads is never decoded.
+        self._shape, self._labels, self._stored, self._name = shape, cache(labels), stored, name
+
+    def __len__(self) -> int:
+        return len(self._labels())
+
+    def __repr__(self) -> str:
+        return f"Split({len(self)} images of shape {self._shape})"
+
+    @cached_property
+    def labels(self) -> torch.Tensor:
+        """Class indices, int64 [N]; for multi-label data, bool [N,J]."""
+        return torch.from_numpy(self._labels())
+
+    def images(self, indices: Indices) -> torch.Tensor:
+        """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1."""
+        return torch.from_numpy(as_unit(self._stored(self._rows(indices))))
+
+    def name(self, index: int) -> str:
+        """An image's file, or its place in a table or an array."""
+        return self._name(range(len(self))[operator.index(index)])
+
+    def subset(self, indices: Indices) -> "Split":
+        """The chosen images as a split of their own, sharing this one's storage."""
+        rows = self._rows(indices)
+        return Split(
+            self._shape,
+            lambda: self._labels()[rows],
+            lambda chosen: self._stored(rows[chosen]),
+            lambda index: self._name(int(rows[index])),
+        )
+
+    def batches(self, batch_size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield (images, labels) in order; the last batch may be smaller."""
+        if batch_size < 1:
+            raise TorchcapsError(f"the batch size must be at least 1, not {batch_size}")
+        for start in range(0, len(self), batch_size):
+            rows = slice(start, start + batch_size)
+            yield self.images(rows), self.labels[rows]
+
+    def _rows(self, indices: Indices) -> np.ndarray:
+        count = len(self)
+        if isinstance(indices, slice):
+            return np.arange(*indices.indices(count))
+        rows = as_array(indices, "the indices")
+        if rows.dtype == bool and rows.shape == (count,):
+            return np.flatnonzero(rows)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "ui"):
+            raise IndexError(f"indices must be a row of integers, not {rows.dtype} {rows.shape}")
+        rows = rows.astype(np.int64)
+        if rows.size and not -count <= rows.min() <= rows.max() < count:
+            raise IndexError(f"indices {rows.min()} to {rows.max()} do not fit {count} images")
+        return np.where(rows < 0, rows + count, rows)
+
+    def _digest(self, digest: Any) -> None:
+        digest.update(ascii((self._shape, self._labels().shape)).encode())
+        digest.update(self._labels().tobytes())
+        step = rows_per_chunk((0, *self._shape))
+        for start in range(0, len(self), step):
+            digest.update(self._stored(self._rows(slice(start, start + step))).tobytes())
+
+    def _followed_by(self, other: "Split") -> "Split":
+        count = len(self)
+
+        def stored(rows: np.ndarray) -> np.ndarray:
+            images, mine = np.empty((len(rows), *self._shape), np.float32), rows < count
+            images[mine] = as_unit(self._stored(rows[mine]))
+            images[~mine] = as_unit(other._stored(rows[~mine] - count))
+            return images
+
+        return Split(
+            self._shape,
+            lambda: np.concatenate([self._labels(), other._labels()]),
+            stored,
+            lambda index: self._name(index) if index < count else other._name(index - count),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """The splits of a source, with the classes and the preprocessing that they share.
+
+    Attributes:
+        train: The training split, or everything if the source is not split.
+        validation: The source's own validation split, if any; see `with_validation`.
+        test: The test split, if any.
+        class_names: What the labels' indices or columns stand for.
+        multi_label: Whether an image has any number of labels, and not exactly one.
+        preprocessing: How the images were converted.
+        source: The path or the name that was loaded.
+
+    Example:
+        >>> from torchcaps.data import load_data
+        >>> data = load_data("mnist-sample").with_validation(0.1, seed=0)
+        >>> len(data.train), len(data.validation), len(data.test)
+        (3600, 400, 1000)
+    """
+
+    train: Split | None
+    validation: Split | None
+    test: Split | None
+    class_names: tuple[str, ...]
+    multi_label: bool
+    preprocessing: Preprocessing
+    source: str
+
+    def fingerprint(self) -> str:
+        """A hash of the class names and of every training and validation pixel and label.
+
+        It does not depend on the test split, nor on where the files lie.
+        """
+        digest = hashlib.sha256(ascii(self.class_names).encode())
+        for split in (self.train, self.validation):
+            if split is not None:
+                split._digest(digest)
+            digest.update(b"|")
+        return digest.hexdigest()[:32]
+
+    def with_validation(self, fraction: float, *, seed: int, limit: int | None = None) -> "Data":
+        """Set aside a share of each class, unless the source has its own validation split.
+
+        Args:
+            fraction: The share of the training images, at least 0 and below 1.
+            seed: Decides which images are taken.
+            limit: The most images to take.
+
+        Returns:
+            Data in which every class keeps a training image. Its `validation` is None if
+            `fraction` is 0 or no image can be spared.
+        """
+        if not 0 <= fraction < 1:
+            raise TorchcapsError(f"the validation share must be from 0 to below 1, not {fraction}")
+        if self.validation is not None or self.train is None or fraction == 0:
+            return self
+        count = max(1, round(fraction * len(self.train)))
+        taken = _stratified(
+            self.train._labels(), count if limit is None else min(count, limit), seed
+        )
+        if not taken.any():
+            return self
+        return replace(self, train=self.train.subset(~taken), validation=self.train.subset(taken))
+
+    def for_evaluation(self) -> tuple[Split, bool]:
+        """The test split, else everything; and whether training images may be among them."""
+        if self.test is not None:
+            return self.test, False
+        splits = [split for split in (self.train, self.validation) if split is not None]
+        everything = splits[0] if len(splits) == 1 else splits[0]._followed_by(splits[1])
+        return everything, self.train is not None
+
+
+def _stratified(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Mark up to `count` images, in proportion to their classes."""
+    # Unlike the newer generators, this one's stream is frozen: a seed's split never changes.
+    order = np.random.RandomState(seed % 2**32).permutation(len(labels))
+    shuffled = labels[order]
+    spare = np.ones(len(labels), bool)
+    if labels.ndim == 1:
+        strata = shuffled
+        spare[np.unique(strata, return_index=True)[1]] = False
+    else:
+        # An image counts for its rarest label, and the first image of every label stays.
+        frequency = shuffled.sum(axis=0)
+        rarest_first = np.argsort(frequency, kind="stable")
+        strata = np.where(shuffled.any(axis=1), shuffled[:, rarest_first].argmax(axis=1) + 1, 0)
+        spare[shuffled.argmax(axis=0)[frequency > 0]] = False
+    sizes = np.bincount(strata)
+    candidates = np.flatnonzero(spare)
+    candidates = candidates[np.argsort(strata[candidates], kind="stable")]
+    groups = strata[candidates]
+    rank = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    # The k-th image of a class of n is due once a share of (k + ½) / n has been taken.
+    due = np.argsort((rank + 0.5) / sizes[groups], kind="stable")[: max(count, 0)]
+    taken = np.zeros(len(labels), bool)
+    taken[order[candidates[due]]] = True
+    return taken
