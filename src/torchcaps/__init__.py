@@ -7,13 +7,28 @@ from torchcaps.errors import TorchcapsError, TorchcapsWarning
 
 if TYPE_CHECKING:
     from torchcaps import nn, ops
+    from torchcaps.checkpoint import load, save
     from torchcaps.models import capsule_loss, create_model
 
 # Resolved on first use, so that `torchcaps --help` does not pay for importing torch.
-_SUBMODULES = ("analysis", "data", "models", "nn", "ops", "training")
-_FUNCTIONS = {"capsule_loss": "models", "create_model": "models", "load": "checkpoint"}
+_SUBMODULES = ("analysis", "checkpoint", "data", "models", "nn", "ops", "training")
+_FUNCTIONS = {
+    "capsule_loss": "models",
+    "create_model": "models",
+    "load": "checkpoint",
+    "save": "checkpoint",
+}
 
-__all__ = ["TorchcapsError", "TorchcapsWarning", "capsule_loss", "create_model", "nn", "ops"]
+__all__ = [
+    "TorchcapsError",
+    "TorchcapsWarning",
+    "capsule_loss",
+    "create_model",
+    "load",
+    "nn",
+    "ops",
+    "save",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,66 @@
+"""The right to write to a run folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from torchcaps.checkpoint import files
+from torchcaps.errors import TorchcapsError
+
+# The record comes last: while any other file is left, the folder is still known as a run.
+_OWN_FILES = (files.STATE, files.WEIGHTS, files.METRICS, files.RECORD)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other writers out. The lock ends with the process, however."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise TorchcapsError(f"{folder} is in use: another training writes to it") from None
+    try:
+        with files.writing(folder):
+            for name in _OWN_FILES:
+                files.partial(folder / name).unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether the folder holds a run, of any format.
+
+    Raises:
+        TorchcapsError: Writing a run there would replace a file that belongs to none.
+    """
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise TorchcapsError(f"{folder} is a file, and a run needs a folder")
+    present = [name for name in _OWN_FILES if os.path.lexists(folder / name)]
+    if present and not _is_record(folder / files.RECORD):
+        raise TorchcapsError(
+            f"{folder} holds {', '.join(present)} but is not a torchcaps run, or its "
+            f"{files.RECORD} is damaged. It is left alone: choose another folder."
+        )
+    return bool(present)
+
+
+def _is_record(path: Path) -> bool:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(record, dict) and {"format_version", "torchcaps_version"} <= record.keys()
+
+
+def remove(folder: Path, *names: str) -> None:
+    """Deletes the named files of a run, or all of them; never any other file."""
+    for name in names or _OWN_FILES:
+        with files.writing(folder / name):
+            (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,134 @@
+"""Saving and loading a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from torchcaps.checkpoint import files
+from torchcaps.checkpoint.device import choose_device
+from torchcaps.checkpoint.folder import holds_run, locked, remove
+from torchcaps.checkpoint.record import Run, read_record, record_text
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier, create_model
+from torchcaps.nn import set_backend
+from torchcaps.ops.backends import Backend
+
+
+def load(
+    run: files.PathLike, *, device: str | torch.device = "cpu", backend: Backend = "auto"
+) -> Classifier:
+    """Loads the model of a run folder, in evaluation mode.
+
+    Args:
+        run: A folder written by `torchcaps train` or `save`.
+        device: Where to put the model; "auto" takes an accelerator if there is one.
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Returns:
+        The model, with the run's `class_names`, `preprocess` and `multi_label`.
+
+    Raises:
+        TorchcapsError: The run is missing, damaged or of a newer format, or its weights are not
+            those of its model.
+
+    Examples:
+        >>> import tempfile
+        >>> from PIL import Image
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(create_model("cnn"), folder)
+        ...     model = load(folder)
+        >>> model(model.preprocess(Image.new("RGB", (64, 48)))[None]).scores.shape
+        torch.Size([1, 10])
+    """
+    target, record = choose_device(device), read_record(run)
+    path = record.path / files.WEIGHTS
+    if not path.exists():
+        unfinished = record.training and not record.training.get("finished")
+        reason = ": its training has not finished an epoch" if unfinished else ""
+        raise TorchcapsError(f"{record.path} has no {files.WEIGHTS}{reason}")
+    weights, _ = files.read_tensors(path)
+    model = build(record)
+    load_weights(model, weights, path)
+    set_backend(model, backend)
+    return model.to(target).eval()
+
+
+def save(model: nn.Module, folder: files.PathLike, *, overwrite: bool = False) -> None:
+    """Writes a model from your own training loop as a run folder.
+
+    Set `model.class_names`, `model.preprocess` (a `torchcaps.data.Preprocessing`) and
+    `model.multi_label` first, to have them travel with the weights.
+
+    Args:
+        model: From `create_model` or `load`; it may be compiled or wrapped for several devices.
+        folder: Made if it does not exist.
+        overwrite: Whether to replace a run that is there. Other files are never touched.
+
+    Examples:
+        >>> import tempfile
+        >>> model = create_model("cnn", num_classes=2)
+        >>> model.class_names = ["cat", "dog"]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(model, folder)
+        ...     load(folder).class_names
+        ['cat', 'dog']
+    """
+    inner, path = _unwrapped(model), Path(folder)
+    text, weights = record_text(inner, {}), inner.state_dict()
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        fresh = create_model(inner.name, **vars(inner.config))
+    if difference := _difference(fresh.state_dict(), weights):
+        raise TorchcapsError(f"the model's layers were changed, so it would not load: {difference}")
+    holds_run(path)
+    with locked(path):
+        if not holds_run(path):
+            files.write_text(path / files.RECORD, text)
+        elif not overwrite:
+            raise TorchcapsError(f"{path} already holds a run: pass overwrite=True to replace it")
+        # Both files are complete before either replaces an earlier run's.
+        with files.replacing(path / files.RECORD) as record:
+            record.write_text(text, encoding="utf-8")
+            files.write_tensors(path / files.WEIGHTS, weights, {})
+        remove(path, files.STATE, files.METRICS)
+
+
+def build(record: Run) -> Classifier:
+    """A run's model with fresh weights, leaving the caller's random state as it was."""
+    try:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            model = create_model(record.model, **record.options)
+    except (TorchcapsError, TypeError, RuntimeError) as error:
+        raise TorchcapsError(
+            f"{record.path / files.RECORD} is damaged or needs a newer torchcaps: {error}"
+        ) from error
+    model.class_names = list(record.class_names)
+    model.preprocess = record.preprocessing
+    model.multi_label = record.multi_label
+    return model
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+    """Copies in weights of any floating type, all of them or none."""
+    if difference := _difference(model.state_dict(), weights):
+        raise TorchcapsError(f"{source} does not match the model in {files.RECORD}: {difference}")
+    model.load_state_dict(weights)
+
+
+def _difference(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str | None:
+    for name, tensor in expected.items():
+        if name not in found:
+            return f"{name} is missing"
+        if found[name].shape != tensor.shape:
+            return f"{name} has the shape {list(found[name].shape)}, not {list(tensor.shape)}"
+    return next((f"{name} is not expected" for name in found if name not in expected), None)
+
+
+def _unwrapped(model: nn.Module) -> Classifier:
+    inner: object = model
+    while not isinstance(inner, Classifier):
+        inner = getattr(inner, "_orig_mod", None) or getattr(inner, "module", None)
+        if inner is None:
+            raise TypeError(f"model: expected one from create_model, received {type(model)}")
+    return inner

@@ -1,0 +1,147 @@
+"""What a run folder says about its model and its training."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torchcaps
+from torchcaps.checkpoint import files
+from torchcaps.data import Preprocessing
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A run folder without its weights.
+
+    Attributes:
+        path: The folder.
+        model: The network's name.
+        options: The keywords for `create_model`, with `input_shape` and `num_classes`.
+        class_names: The name of each score.
+        multi_label: Whether an image has any number of labels, and not exactly one.
+        preprocessing: How an image becomes the model's input.
+        training: The resolved `recipe`, the `seed`, the `data` and the `machine`; once training
+            has ended, `finished` is true and `kept_epoch` names the epoch of the weights.
+            Empty for a model that was written by `save`.
+        metrics: One dictionary for each finished epoch.
+    """
+
+    path: Path
+    model: str
+    options: dict[str, Any]
+    class_names: tuple[str, ...]
+    multi_label: bool
+    preprocessing: Preprocessing
+    training: dict[str, Any]
+    metrics: tuple[dict[str, Any], ...] = ()
+
+
+def read_run(run: files.PathLike) -> Run:
+    """Reads a run's record and the metrics of its epochs, also while it trains.
+
+    Raises:
+        TorchcapsError: The folder is no run, is damaged, or has a newer format.
+
+    Examples:
+        >>> import tempfile
+        >>> from torchcaps import create_model, save
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(create_model("cnn", num_classes=2), folder)
+        ...     read_run(folder).class_names
+        ('0', '1')
+    """
+    found = read_record(run)
+    return replace(found, metrics=_read_metrics(found.path / files.METRICS))
+
+
+def read_record(run: files.PathLike) -> Run:
+    """A run without its metrics, which a model can do without."""
+    folder = Path(run)
+    path = folder / files.RECORD
+    if not path.is_file():
+        if not folder.exists():
+            raise TorchcapsError(f"the run folder {folder} does not exist")
+        reason = f"it has no {files.RECORD}" if folder.is_dir() else "it is a file"
+        raise TorchcapsError(f"{folder} is not a run folder: {reason}")
+    record = _parse(path, files.read_text(path))
+    files.check_version(path, record)
+    try:
+        model = _entry(record, "model", dict)
+        found = Run(
+            path=folder,
+            model=_entry(model, "name", str),
+            options=_entry(model, "options", dict),
+            class_names=tuple(_entry(record, "class_names", list)),
+            multi_label=_entry(record, "multi_label", bool),
+            preprocessing=Preprocessing.from_dict(_entry(record, "preprocessing", dict)),
+            training=_entry(record, "training", dict),
+        )
+        _check_agreement(found.options, found.class_names, found.preprocessing)
+    except TorchcapsError as error:
+        raise TorchcapsError(f"{path} cannot be used: {error}") from error
+    return found
+
+
+def record_text(model: Classifier, training: Mapping[str, Any]) -> str:
+    """The content of a model's record."""
+    preprocessing = model.preprocess or Preprocessing(model.config.input_shape)
+    if not isinstance(preprocessing, Preprocessing):
+        raise TorchcapsError(
+            "model.preprocess must be a torchcaps.data.Preprocessing or None to be saved, "
+            f"not {type(preprocessing).__name__}"
+        )
+    options, class_names = asdict(model.config), [str(name) for name in model.class_names]
+    _check_agreement(options, class_names, preprocessing)
+    record = {
+        "format_version": files.FORMAT_VERSION,
+        "torchcaps_version": torchcaps.__version__,
+        "model": {"name": model.name, "options": options},
+        "class_names": class_names,
+        "multi_label": bool(getattr(model, "multi_label", False)),
+        "preprocessing": preprocessing.to_dict(),
+        "training": training,
+    }
+    return json.dumps(record, indent=2) + "\n"
+
+
+def _check_agreement(
+    options: Mapping[str, Any], names: Sequence[object], preprocessing: Preprocessing
+) -> None:
+    count, shape = options.get("num_classes"), options.get("input_shape")
+    if not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
+        raise TorchcapsError("the class names must be strings that differ from each other")
+    if len(names) != count:
+        raise TorchcapsError(f"there are {len(names)} class names for a model of {count} classes")
+    if shape not in (preprocessing.shape, list(preprocessing.shape)):
+        raise TorchcapsError(
+            f"the preprocessing gives images of {preprocessing.shape}, but the model takes {shape}"
+        )
+
+
+def _entry(table: Mapping[str, Any], key: str, kind: type) -> Any:
+    if not isinstance(table.get(key), kind):
+        raise TorchcapsError(f"its {key!r} is missing or is not a {kind.__name__}")
+    return table[key]
+
+
+def _parse(where: object, text: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TorchcapsError(f"{where} is damaged or cut short: {error}") from error
+    if not isinstance(content, dict):
+        raise TorchcapsError(f"{where} is damaged: it is not a JSON object")
+    return content
+
+
+def _read_metrics(path: Path) -> tuple[dict[str, Any], ...]:
+    lines = files.read_text(path).split("\n") if path.exists() else []
+    return tuple(
+        _parse(f"line {number} of {path}", line)
+        for number, line in enumerate(lines, start=1)
+        if line.strip()
+    )
