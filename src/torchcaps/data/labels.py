@@ -108,6 +108,14 @@ def _name(value: object, where: str) -> str:
     raise TorchcapsError(f"{where}: the label {str(value)!r} is neither a whole number nor a name")
 
 
+def renamed(found: Labels, names: Sequence[object]) -> Labels | None:
+    """Labels 0, 1, 2… under the given names; None if they are not positions in that list."""
+    by_position = {str(position): clean_name(name) for position, name in enumerate(names)}
+    if len(set(by_position.values())) < len(names) or not set(found.names) <= set(by_position):
+        return None
+    return Labels(found.values, tuple(by_position[name] for name in found.names))
+
+
 def _check_class_count(count: int, where: object) -> None:
     if count > limits.MAX_CLASSES:
         raise TorchcapsError(f"{where} has {count:,} classes; the limit is {limits.MAX_CLASSES:,}")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchcaps.data.messages import reading, some, warn
-from torchcaps.data.pictures import is_image_file
+from torchcaps.data.pictures import has_image_suffix, is_image_file
 from torchcaps.errors import TorchcapsError
 
 SPLITS = ("train", "validation", "test")
@@ -57,39 +57,37 @@ def is_litter(name: str) -> bool:
     return folded.startswith((".", "~$")) or folded.endswith("zone.identifier") or folded in _LITTER
 
 
-def entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The subfolders and the files of a folder, in natural order, without litter."""
+def entries(folder: Path, hidden: list[Path] | None = None) -> tuple[list[Path], list[Path]]:
+    """The subfolders and the files of a folder, in natural order, without litter.
+
+    Pictures that only a leading dot hides are added to `hidden`.
+    """
+    folders: list[Path] = []
+    files: list[Path] = []
     with reading(folder), os.scandir(folder) as scan:
-        found = sorted(scan, key=lambda entry: natural_key(entry.name))
-        kept = [
-            (folder / entry.name, entry.is_dir()) for entry in found if not is_litter(entry.name)
-        ]
-    # A dot hides litter, but also a picture or a class whose name happens to start with one.
-    hidden = [e.path for e in found if _is_hidden_picture(e.name)]
-    if hidden:
-        warn(f"hidden pictures are left out; rename them to use them: {some(hidden)}")
-    return [path for path, is_dir in kept if is_dir], [path for path, is_dir in kept if not is_dir]
+        for entry in sorted(scan, key=lambda entry: natural_key(entry.name)):
+            if not is_litter(entry.name):
+                (folders if entry.is_dir() else files).append(folder / entry.name)
+            elif hidden is not None and has_image_suffix(entry.name) and entry.name[:2] != "._":
+                hidden.append(folder / entry.name)
+    return folders, files
 
 
-def _is_hidden_picture(name: str) -> bool:
-    return name.startswith(".") and not name.startswith("._") and is_image_file(Path(name))
-
-
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _walk(folder: Path, hidden: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every file under a folder, through links too."""
     real = folder.resolve()
     if real in above:
         raise TorchcapsError(f"{folder} is a link to a folder that contains it")
-    folders, files = entries(folder)
+    folders, files = entries(folder, hidden)
     yield from files
     for inner in folders:
-        yield from walk(inner, (*above, real))
+        yield from _walk(inner, hidden, (*above, real))
 
 
 def images_under(folder: Path, left_out: list[Path]) -> list[Path]:
     """The pictures under a folder; its other files are added to `left_out`."""
     images: list[Path] = []
-    for path in walk(folder):
+    for path in _walk(folder, left_out):
         (images if is_image_file(path) else left_out).append(path)
     return images
 
@@ -97,7 +95,7 @@ def images_under(folder: Path, left_out: list[Path]) -> list[Path]:
 def warn_not_images(left_out: list[Path]) -> None:
     """Name the files that were passed over."""
     if left_out:
-        warn(f"left out, because they are not images: {some(left_out)}")
+        warn(f"left out, because they are hidden or not images: {some(left_out)}")
 
 
 def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:

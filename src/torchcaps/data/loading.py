@@ -81,6 +81,7 @@ def load_data(
         classes = labelling.class_list(first.labels, first.title)
     if multi_label is None:
         multi_label = first.labels.several
+    hints.class_names, hints.multi_label = classes, multi_label
     settings = preprocessing or _choose_preprocessing(first, size, fit, pixel_range)
 
     splits = {name: _split(part, classes, multi_label, settings) for name, part in parts.items()}
@@ -105,7 +106,7 @@ def _checked_size(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
+    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
         raise TorchcapsError(f"image_size must be a side or (height, width), not {size!r}")
     return int(sides[0]), int(sides[1])
 

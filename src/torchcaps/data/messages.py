@@ -39,7 +39,7 @@ def reading(where: object) -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str, total: int, *, delay: float = 1.0) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int, *, delay: float = 1.0) -> Iterator[Callable[..., None]]:
     """Yield a function that advances a bar on standard error, shown after `delay` seconds."""
     console = Console(stderr=True)
     bar = Progress(
@@ -55,8 +55,8 @@ def progress(title: str, total: int, *, delay: float = 1.0) -> Iterator[Callable
     task = bar.add_task(title, total=total or None)
     due = time.monotonic() + delay
 
-    def advance(count: int) -> None:
-        bar.advance(task, count)
+    def advance(count: int, new_total: int = 0) -> None:
+        bar.update(task, advance=count, total=new_total or None)
         if time.monotonic() >= due:
             bar.start()
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -29,9 +29,12 @@ from torchcaps.errors import TorchcapsError
 CHUNK_VALUES = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hints:
-    """What the caller knows about a source that its files may leave open."""
+    """What is known about a source that its files may leave open.
+
+    The classes and `multi_label` are filled in once the training labels have been read.
+    """
 
     shape: Shape | None = None
     channels_last: bool | None = None
@@ -55,20 +58,21 @@ class Part:
         title: The file or folder, for messages.
         name: The short name of an image: its file, or its row.
         files: What the pixels are read from, if that is files: a cache is valid while they last.
+        place: Where an image is listed, if its title and name do not say.
     """
 
     title: str
     labels: Labels
     name: Callable[[int], str]
     files: Sequence[Path]
+    place: Callable[[int], str] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.labels.values)
 
     def where(self, index: int) -> str:
         """An image's place, for messages."""
-        name = self.name(index)
-        return name if name.startswith(self.title) else f"{self.title}, {name}"
+        return self.place(index) if self.place else f"{self.title}, {self.name(index)}"
 
     def survey(self) -> Survey:
         """Measure the images, to choose their preprocessing."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from torchcaps.data import limits
 from torchcaps.data.messages import warn
@@ -55,7 +56,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path, formats=formats) as image:
+            # Given a path, Pillow maps the file, and garbles a TIFF that is tagged as turned.
+            with Path(path).open("rb") as file, Image.open(file, formats=formats) as image:
                 limits.check_pixels(path, (image.height, image.width))
                 yield image
     except (TorchcapsError, MemoryError):
@@ -117,6 +119,12 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
 
 def plain(image: Image.Image) -> Image.Image:
     """An upright, opaque copy of a picture, in grey or RGB."""
+    if isinstance(image, TiffImageFile) and image.tile:
+        name, image.filename = image.filename, ""  # not to be mapped; see `_opened`
+        try:
+            image.load()
+        finally:
+            image.filename = name
     image = ImageOps.exif_transpose(image)
     if is_deep(image):
         return image

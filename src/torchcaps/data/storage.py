@@ -141,9 +141,9 @@ def _store_as(
 
     with writing_cache("converted") as folder:
         if path is None:  # nothing would tell a later run whether these images are the same
-            with tempfile.TemporaryFile(dir=folder) as file:
-                write(file)
-                return FileImages(os.fdopen(os.dup(file.fileno()), "rb"), settings.shape, dtype)
+            with tempfile.TemporaryFile(dir=folder) as nameless:
+                write(nameless)
+                return FileImages(os.fdopen(os.dup(nameless.fileno()), "rb"), settings.shape, dtype)
         source = path.name.partition("-")[0]
         with FileLock(folder / f"{source}.lock"):
             if cached := _open_cached(path, part, settings, dtype):  # another process made it

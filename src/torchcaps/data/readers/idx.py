@@ -3,16 +3,15 @@
 import gzip
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 import numpy as np
 
 from torchcaps.data import labels, limits
 from torchcaps.data.listing import split_mentioned, words
-from torchcaps.data.messages import reading, some
+from torchcaps.data.messages import some
 from torchcaps.data.parts import (
     ArrayPart,
     Hints,
@@ -22,20 +21,10 @@ from torchcaps.data.parts import (
     index_name,
     stream_chunks,
 )
+from torchcaps.data.readers.files import unpacked
 from torchcaps.errors import TorchcapsError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-
-
-@contextmanager
-def unpacked(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, through gzip if its first bytes say so: browsers unpack without renaming."""
-    with reading(path), path.open("rb") as file:
-        if file.peek(2)[:2] == b"\x1f\x8b":
-            with gzip.open(file) as inner:
-                yield cast(IO[bytes], inner)
-        else:
-            yield file
 
 
 def is_idx(path: Path) -> bool:
@@ -81,8 +70,7 @@ def read_pair(images: Path, answers: Path, hints: Hints, names: Sequence[str] = 
         shape, _ = _header(file, images)
     found = labels.from_array(read_array(answers), answers)
     check_counts(f"{images} with {answers.name}", shape[0], len(found.values))
-    if names:
-        found = labels.Labels(found.values, tuple(names[int(name)] for name in found.names))
+    found = labels.renamed(found, names) or found
     return ArrayPart(str(images), found, index_name, [images], partial(_chunks, images), hints)
 
 

@@ -1,8 +1,6 @@
 """Sources that are Python objects: arrays, lists, torch data sets and loaded splits."""
 
 import os
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -28,7 +26,7 @@ from torchcaps.data.parts import (
 from torchcaps.data.pictures import read_image
 from torchcaps.data.pixels import as_array, image_pixels
 from torchcaps.data.splits import Data, Split
-from torchcaps.data.storage import memory_limit, writing_cache
+from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
 
 
@@ -68,54 +66,14 @@ def read_dataset(dataset: Any, title: str, hints: Hints) -> Part:
         part = _read_items((dataset[index] for index in range(count)), count, title, hints)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
-    classes, found = getattr(dataset, "classes", None), part.labels
+    classes = getattr(dataset, "classes", None)
     if isinstance(classes, list | tuple):
-        names = {str(index): labels.clean_name(name) for index, name in enumerate(classes)}
-        if set(found.names) <= set(names) and len(set(names.values())) == len(names):
-            part.labels = labels.Labels(found.values, tuple(names[name] for name in found.names))
+        part.labels = labels.renamed(part.labels, classes) or part.labels
     return part
 
 
-class _Spool:
-    """Raw images of any size, which move from memory to a nameless file when they are many."""
-
-    def __init__(self) -> None:
-        self._arrays: list[np.ndarray | int] = []
-        self._kinds: dict[Any, Any] = {}
-        self.kinds: list[tuple[tuple[int, ...], np.dtype, bool]] = []
-        self._room = memory_limit()
-        self._file: Any = None
-
-    def add(self, pixels: np.ndarray, is_8_bit: bool) -> None:
-        kind = (pixels.shape, pixels.dtype, is_8_bit)
-        self.kinds.append(self._kinds.setdefault(kind, kind))
-        self._room -= pixels.nbytes
-        if self._room >= 0:
-            self._arrays.append(pixels.copy())
-            return
-        with writing_cache("converted") as folder:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            self._arrays.append(self._file.tell())
-            self._file.write(pixels.tobytes())
-            self._file.flush()
-
-    def pixels(self, index: int) -> tuple[np.ndarray, bool]:
-        held, (shape, dtype, is_8_bit) = self._arrays[index], self.kinds[index]
-        if isinstance(held, int):
-            self._file.seek(held)
-            data = self._file.read(int(np.prod(shape)) * dtype.itemsize)
-            return np.frombuffer(data, dtype).reshape(shape), is_8_bit
-        return held, is_8_bit
-
-    def header(self, index: int) -> tuple[int, int, bool]:
-        shape, _, is_8_bit = self.kinds[index]
-        return shape[1], shape[2], not is_8_bit
-
-
 def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> Part:
-    spool, answers, files = _Spool(), [], {}
+    spool, answers, files, are_8_bit = Spool(), [], {}, []
     with progress(f"Reading {title}", count) as advance:
         for index, item in enumerate(items):
             where = f"{title}, {index_name(index)}"
@@ -126,7 +84,9 @@ def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> P
             image, label = item
             if isinstance(image, str | os.PathLike):
                 files[index], image = str(image), read_image(Path(image))
-            spool.add(*image_pixels(image, where, hints.shape, hints.channels_last))
+            pixels, is_8_bit = image_pixels(image, where, hints.shape, hints.channels_last)
+            spool.append(pixels)
+            are_8_bit.append(is_8_bit)
             answers.append(label.tolist() if hasattr(label, "tolist") else label)
             advance(1)
     if not answers:
@@ -135,7 +95,14 @@ def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> P
     def name(index: int) -> str:
         return files.get(index) or index_name(index)
 
-    return PicturePart(title, _labels(answers, title), name, [], spool.pixels, spool.header)
+    return PicturePart(
+        title,
+        _labels(answers, title),
+        name,
+        [],
+        pixels=lambda index: (spool[index], are_8_bit[index]),
+        header=lambda index: (spool.shape(index)[1], spool.shape(index)[2], not are_8_bit[index]),
+    )
 
 
 def read_split(split: Split, data: Data, hints: Hints) -> Part:

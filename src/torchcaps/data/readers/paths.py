@@ -1,15 +1,119 @@
 """Which format a path holds."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torchcaps.data.listing import entries
+from torchcaps.data.labels import clean_name
+from torchcaps.data.listing import entries, split_mentioned, split_named
+from torchcaps.data.messages import notice, some, warn
 from torchcaps.data.parts import Hints, Parts
-from torchcaps.data.readers import idx
+from torchcaps.data.pictures import has_image_suffix, is_image_file
+from torchcaps.data.readers import cifar, folders, idx, mat, npz, tables
+from torchcaps.data.readers.files import add_split, by_split, suffix
 from torchcaps.errors import TorchcapsError
+
+_TABLES = (".csv", ".tsv", ".tab")
+_BINARY: tuple[tuple[Callable[[Path], bool], Callable[[Sequence[Path], Hints], Parts]], ...] = (
+    (idx.is_idx, idx.read_folder),
+    (cifar.is_batch, cifar.read),
+    (lambda path: suffix(path) in (".npz", ".npy"), npz.read),
+    (lambda path: suffix(path) == ".mat", mat.read),
+)
+_ADVICE = {
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz", ".bz2", ".7z", ".rar"), "unpack it first"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "save the sheet as CSV"),
+    **dict.fromkeys((".pkl", ".pickle", ".p", ".pt", ".pth"), "nothing is unpickled, so use NPZ"),
+}
+_EXPECTED = "a folder for each class, a CSV or TSV table, NPZ, IDX, CIFAR-10 or affNIST files"
+_MOST_WRAPPERS = 8
 
 
 def read(path: Path, hints: Hints) -> Parts:
     """The splits of a file or a folder."""
-    if path.is_dir() and (files := [file for file in entries(path)[1] if idx.is_idx(file)]):
-        return idx.read_folder(files, hints)
-    raise TorchcapsError(f"{path} holds no IDX files")
+    return _read_folder(path, hints, 0) if path.is_dir() else _read_file(path, hints)
+
+
+def _read_file(path: Path, hints: Hints) -> Parts:
+    ending = suffix(path)
+    if not path.is_file():
+        raise TorchcapsError(f"{path} is a pipe or a device; data is read more than once")
+    if ending in (*_TABLES, ".txt"):
+        return tables.read_file(path, hints)
+    if ending == ".npz":
+        return npz.read([path], hints)
+    if ending in (".mat", ".bin"):
+        (part,) = (mat if ending == ".mat" else cifar).read([path], hints).values()
+        return {"train": part}
+    if idx.is_idx(path):
+        return idx.read_file(path, entries(path.parent)[1], hints)
+    if ending == ".npy":
+        raise TorchcapsError(f"{path} is one array; name a folder that has x.npy and y.npy")
+    if is_image_file(path):
+        raise TorchcapsError(f"{path} is one picture without a label; expected {_EXPECTED}")
+    raise TorchcapsError(f"{path} cannot be used: {_advice([path]) or f'expected {_EXPECTED}'}")
+
+
+def _advice(files: Sequence[Path]) -> str:
+    for path in files:
+        if path.name.startswith("data_batch"):
+            return f"{path.name} is a pickle, which is never loaded; use CIFAR-10's binary version"
+        if suffix(path) in _ADVICE:
+            return f"for {path.name}, {_ADVICE[suffix(path)]}"
+    return ""
+
+
+def _has_pictures(folder: Path) -> bool:
+    """Whether pictures lie directly in a folder, and nothing that could label them."""
+    inner, files = entries(folder)
+    if not any(has_image_suffix(file.name) for file in files):
+        return False
+    if any(suffix(file) in _TABLES and tables.lists_pictures(file) for file in files):
+        return False
+    return len(inner) < 2 or not split_mentioned(folder.name)
+
+
+def _read_folder(root: Path, hints: Hints, depth: int) -> Parts:
+    inner, files = entries(root)
+    if depth > _MOST_WRAPPERS:
+        raise TorchcapsError(f"{root} is nested too deeply; is it a link to a folder above it?")
+    named = [folder for folder in inner if split_mentioned(folder.name) and not idx.is_idx(folder)]
+    splits = [folder for folder in named if not _has_pictures(folder)]
+    others = [folder for folder in inner if folder not in named]
+    has_classes = not splits and sum(1 for _ in filter(_has_pictures, others[:4] + named)) >= 2
+    has_classes &= not all(split_named(folder.name) for folder in inner)
+
+    sheets = [file for file in files if suffix(file) in _TABLES]
+    if sheets and any(map(tables.lists_pictures, tables.announced(sheets))):
+        notice("%s: the labels are read from %s.", root, some(tables.announced(sheets)))
+        return tables.read_folder(sheets, hints)
+    if not has_classes and not splits:
+        for recognise, reader in _BINARY:
+            if found := list(filter(recognise, files)):
+                _warn_unused(
+                    [*sheets, *inner], "only its " + (suffix(found[0]) or "IDX") + " files"
+                )
+                return reader(found, hints)
+        if sheets:
+            return tables.read_folder(sheets, hints)
+
+    loose = [f for f in files if f in sheets or is_image_file(f) or any(r(f) for r, _ in _BINARY)]
+    if splits:
+        _warn_unused([*loose, *(f for f in inner if f not in splits)], "only its labelled splits")
+        parts: Parts = {}
+        for split, (folder,) in by_split(splits).items():
+            add_split(parts, split, _read_folder(folder, hints, depth + 1), folder)
+        return parts
+    if not inner or all(split_named(folder.name) for folder in inner):
+        has_pictures = inner or any(map(is_image_file, files))
+        cause = "has pictures but no labels" if has_pictures else "has no data"
+        raise TorchcapsError(f"{root} {cause}: {_advice(files) or f'expected {_EXPECTED}'}")
+    _warn_unused(loose, "only its folders of classes")
+    is_class = clean_name(inner[0].name) in (hints.class_names or ())
+    if len(inner) == 1 and not is_class and not _has_pictures(inner[0]):
+        return _read_folder(inner[0], hints, depth + 1)  # as unpacking an archive leaves it
+    return {"train": lambda: folders.read(root, inner)}
+
+
+def _warn_unused(paths: Sequence[Path], used: str) -> None:
+    if paths:
+        warn(f"of {paths[0].parent}, {used} are read; left out: {some([p.name for p in paths])}")

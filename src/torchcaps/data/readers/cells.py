@@ -1,0 +1,121 @@
+"""Labels typed into the cells of a table."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+
+from torchcaps.data import labels
+from torchcaps.data.messages import notice, warn
+from torchcaps.data.parts import Hints
+from torchcaps.errors import TorchcapsError
+
+_FAILED = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])|nan|NaN|<NA>")
+_DOUBTFUL = ("NA", "N/A", "n/a", "NULL", "null", "None")
+_MARKS = {
+    **dict.fromkeys(("1", "true", "yes", "x"), True),
+    **dict.fromkeys(("0", "-1", "false", "no", ""), False),
+}
+
+
+def mark(cell: str) -> bool | None:
+    """Whether a cell of a class's own column says yes or no; None if it says neither."""
+    return _MARKS.get(_whole(cell.strip()).casefold())
+
+
+def _whole(name: str) -> str:
+    """`3` for the `3.0` of pandas and the `3.000e+00` of NumPy; any other name as it is."""
+    if re.fullmatch(r"-?[0-9]+,00+", name):
+        return name.partition(",")[0]
+    if "." in name and labels.is_number(name) and (number := Decimal(name)) == int(number):
+        return str(int(number))
+    return name
+
+
+def read_labels(
+    cells: Sequence[Sequence[str]], heading: str, hints: Hints, where: Callable[[int], str]
+) -> labels.Labels:
+    """The labels of images that have one cell each, or several.
+
+    A cell is split at `;` and `|`. Commas and spaces are also found inside names, so they split
+    only where the names show that they are lists.
+    """
+    first_use: dict[str, int] = {}
+    for index, texts in enumerate(cells):
+        for text in texts:
+            first_use.setdefault(text, index)
+    tidy = {text: _whole(labels.clean_name(text)) for text in first_use}
+    for text, name in tidy.items():
+        if _FAILED.fullmatch(name) or "\n" in name or "\r" in name:
+            cause = "marks a missing value" if _FAILED.fullmatch(name) else "spans several lines"
+            raise TorchcapsError(f"{where(first_use[text])}: the label {name[:60]!r} {cause}")
+        if name in _DOUBTFUL:
+            warn(f"{where(first_use[text])}: {name!r} is taken for a class, not a missing label")
+
+    distinct = list(dict.fromkeys(filter(None, tidy.values())))
+    lists = _lists(distinct, heading, hints, where(0))
+    sets = [
+        list(dict.fromkeys(name for text in texts for name in lists.get(tidy[text], ())))
+        for texts in cells
+    ]
+    several = next((index for index, names in enumerate(sets) if len(names) > 1), None)
+    if hints.multi_label or several is not None:
+        if several is not None and hints.multi_label is None:
+            notice("%s has several labels, so this is multi-label data.", where(several))
+        return labels.from_name_sets(sets, where(0))
+    for index, names in enumerate(sets):
+        if not names:
+            raise TorchcapsError(f"{where(index)} has no label")
+    return labels.from_names(names[0] for names in sets)
+
+
+def _split(text: str, separators: str) -> list[str]:
+    pieces = (piece.strip().strip("'\"") for piece in re.split(f"[{separators}]", text))
+    return [_whole(piece) for piece in pieces if piece]
+
+
+def _lists(texts: list[str], heading: str, hints: Hints, where: str) -> dict[str, list[str]]:
+    """The names in each different cell."""
+    if hints.multi_label is False:
+        return {text: [text] for text in texts}
+    if hints.class_names is not None:
+        return {text: _known_names(text, set(hints.class_names)) for text in texts}
+    if all(text[0] + text[-1] == "[]" for text in texts):
+        return {text: _split(text[1:-1], ",") for text in texts}
+    if any(re.search("[;|]", text) for text in texts):
+        return {text: _split(text, ";|") for text in texts}
+
+    by_comma = {text: _split(text, ",") for text in texts}
+    if any("," in text for text in texts) and (hints.multi_label or _recombine(by_comma)):
+        return by_comma
+    by_space = {text: _split(text, r"\s") for text in texts}
+    known = set(texts)
+    listed = [text for text, names in by_space.items() if names[1:] and known.issuperset(names)]
+    if _recombine(by_space) and (hints.multi_label or heading == "tags"):
+        return by_space
+    if listed and heading.endswith(("labels", "classes", "categories")):
+        return by_space
+    if listed:
+        raise TorchcapsError(
+            f"{where} and below: {listed[0]!r} could be one label or several; "
+            "say which with multi_label"
+        )
+    return {text: [text] for text in texts}
+
+
+def _recombine(lists: dict[str, list[str]]) -> bool:
+    """Whether some piece turns up in different cells, as the members of lists do."""
+    uses = Counter(name for names in lists.values() for name in set(names))
+    return max(uses.values(), default=0) > 1
+
+
+def _known_names(text: str, classes: set[str]) -> list[str]:
+    if text in classes:
+        return [text]
+    if text[0] + text[-1] == "[]":
+        text = text[1:-1]
+    for separators in (";|", ",", r"\s"):
+        pieces = _split(text, separators)
+        if pieces != [text] and (separators == ";|" or classes.intersection(pieces)):
+            return pieces
+    return [text]

@@ -1,0 +1,67 @@
+"""Finding the picture that a table names, as its author wrote the name."""
+
+import os
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+
+from torchcaps.data.labels import clean_name
+from torchcaps.data.listing import is_litter, split_mentioned
+from torchcaps.data.messages import some
+from torchcaps.data.pictures import has_image_suffix
+from torchcaps.errors import TorchcapsError
+
+
+def _route(name: str) -> tuple[str, ...]:
+    """A path's steps, without letter case or the differences between operating systems."""
+    steps = clean_name(name).casefold().replace("\\", "/").split("/")
+    return tuple(step for step in steps if step not in ("", "."))
+
+
+class Locator:
+    """Resolves names against a table's folder; only a name that is not there starts a search."""
+
+    def __init__(self, table: Path) -> None:
+        self._folder = table.parent
+
+    def find(self, name: str, split: str | None, where: str) -> Path:
+        """The one picture that a name can mean; the folder of its `split` settles a tie."""
+        for spelling in (name, name.strip().replace("\\", "/")):
+            if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113 (never raises)
+                return path
+        wanted = _route(name)
+        if not wanted:
+            raise TorchcapsError(f"{where} names no file")
+        if len(wanted) > 1 and os.path.isfile(path := self._folder / ".." / spelling):  # noqa: PTH113
+            return path
+        found = [
+            (route, path)
+            for route, path in self._pictures.get(wanted[-1], ())
+            if all(a == b for a, b in zip(route[-2::-1], wanted[-2::-1], strict=False))
+        ]
+        if len(found) > 1 and split:
+            found = [f for f in found if split in map(split_mentioned, f[0][:-1])] or found
+        if len(found) > 1:
+            raise TorchcapsError(f"{where}: {name!r} could be {some([path for _, path in found])}")
+        if not found:
+            raise TorchcapsError(f"{where}: there is no picture {name[:200]!r} in {self._folder}")
+        return found[0][1]
+
+    @cached_property
+    def _pictures(self) -> dict[str, list[tuple[tuple[str, ...], Path]]]:
+        """The pictures under the folder, by their names with and without the ending."""
+        pictures = defaultdict(list)
+        seen = set()
+        for folder, inner, names in os.walk(self._folder, followlinks=True):
+            real = os.path.realpath(folder)
+            inner[:] = [] if real in seen else sorted(n for n in inner if not is_litter(n))
+            if real in seen:
+                continue
+            seen.add(real)
+            for name in sorted(names):
+                if has_image_suffix(name) and not is_litter(name):
+                    path = Path(folder, name)
+                    route = _route(str(path.relative_to(self._folder)))
+                    for key in (route[-1], route[-1].rpartition(".")[0]):
+                        pictures[key].append((route, path))
+        return pictures

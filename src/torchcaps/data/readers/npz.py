@@ -1,0 +1,187 @@
+"""NumPy's `.npz` and `.npy` files, streamed and never unpickled."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from torchcaps.data import labels, limits
+from torchcaps.data.listing import split_mentioned, split_named, words
+from torchcaps.data.messages import notice, reading, some, warn
+from torchcaps.data.parts import (
+    ArrayPart,
+    Hints,
+    Part,
+    Parts,
+    array_chunks,
+    check_counts,
+    index_name,
+    stream_chunks,
+)
+from torchcaps.data.pixels import check_numeric
+from torchcaps.data.readers.files import suffix
+from torchcaps.errors import TorchcapsError
+
+# The likeliest name comes first.
+_IMAGE_WORDS = ("images", "image", "imgs", "img", "x", "data", "inputs", "features", "arr0")
+_LABEL_WORDS = ("labels", "label", "y", "targets", "target", "arr1")
+_CLASS_WORDS = ("classnames", "labelnames", "targetnames", "classes")
+_MAX_HEADER_BYTES = 10_000
+
+
+@dataclass(frozen=True)
+class _Array:
+    """An `.npy` file, or a member of an `.npz` file."""
+
+    path: Path
+    member: str | None = None
+
+    @property
+    def key(self) -> str:
+        return Path(self.member or self.path).stem
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.key})" if self.member else str(self.path)
+
+    @contextmanager
+    def opened(
+        self, *, streamed: bool
+    ) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
+        """The file at its data, with the shape, whether it is column-major, and the type."""
+        if self.member is None:
+            with reading(self), self.path.open("rb") as file:
+                yield file, *_header(file, self, self.path.stat().st_size, streamed)
+            return
+        with _archive(self.path) as archive, archive.open(self.member) as member:
+            size = min(
+                archive.getinfo(self.member).file_size,
+                self.path.stat().st_size * limits.DEFLATE_RATIO,
+            )
+            yield member, *_header(member, self, size, streamed)
+
+    def chunks(self, *, streamed: bool = True) -> Iterator[np.ndarray]:
+        with self.opened(streamed=streamed) as (file, shape, column_major, dtype):
+            if column_major:
+                columns = list(stream_chunks(file, shape[::-1], dtype, self))
+                yield from array_chunks(np.concatenate(columns).T)
+            else:
+                yield from stream_chunks(file, shape, dtype, self)
+
+    def whole(self) -> np.ndarray:
+        return np.concatenate(list(self.chunks(streamed=False)))
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with reading(path), zipfile.ZipFile(path) as archive:
+            yield archive
+    except (RuntimeError, UnicodeError) as error:  # encrypted, or packed by an unknown method
+        raise TorchcapsError(f"{path} cannot be unpacked: {error}") from error
+
+
+def _header(
+    file: IO[bytes], where: object, available: int, streamed: bool
+) -> tuple[tuple[int, ...], bool, np.dtype]:
+    magic = file.read(8)
+    if len(magic) < 8 or not magic.startswith(np.lib.format.MAGIC_PREFIX):
+        raise TorchcapsError(f"{where} is not a NumPy array")
+    is_first_version = magic[6] == 1
+    length = file.read(2 if is_first_version else 4)
+    text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+    parse = (
+        np.lib.format.read_array_header_1_0
+        if is_first_version
+        else np.lib.format.read_array_header_2_0
+    )
+    try:
+        shape, column_major, dtype = parse(io.BytesIO(length + text))
+    except Exception as error:  # the header is a Python literal, and fails in many ways
+        raise TorchcapsError(f"{where} has a damaged header") from error
+    if dtype.hasobject:
+        raise TorchcapsError(
+            f"{where} holds pickled Python objects, which are never loaded. Save it as numbers or "
+            "text: labels with .astype(str), and images of mixed sizes as picture files."
+        )
+    if dtype.kind not in "buifUS" or not dtype.itemsize:
+        raise TorchcapsError(f"{where} holds neither real numbers nor text, but {dtype}")
+    size = limits.check_array(where, shape, dtype.itemsize, streamed=streamed and not column_major)
+    if size > available:
+        raise TorchcapsError(f"{where} is cut short: it declares {size:,} bytes of data")
+    return shape, column_major, dtype
+
+
+def _role(key: str) -> tuple[str | None, str]:
+    """The split that a key such as `x_train`, `xtest` or `val_images` names, and the rest."""
+    spaced = re.sub(
+        r"^([xy])(?=train|val|test)|(?<=train)(?=[xy]$)|(?<=test)(?=[xy]$)", r"\1 ", key
+    )
+    rest = [word for word in words(spaced) if not split_named(word) and word != "set"]
+    return split_mentioned(spaced), "".join(rest)
+
+
+def _best(arrays: dict[str, _Array], names: Sequence[str]) -> _Array | None:
+    return next((arrays[name] for name in names if name in arrays), None)
+
+
+def read(files: Sequence[Path], hints: Hints) -> Parts:
+    """The arrays in some files, paired and split by their keys and else by the files' names."""
+    arrays: list[_Array] = []
+    for path in files:
+        if suffix(path) == ".npy":
+            arrays.append(_Array(path))
+            continue
+        with _archive(path) as archive:
+            arrays += [_Array(path, name) for name in archive.namelist()]
+    groups: dict[str, dict[str, _Array]] = {}
+    for array in arrays:
+        split, role = _role(array.key)
+        split = split or (split_mentioned(array.path.name) if len(files) > 1 else None)
+        other = groups.setdefault(split or "", {}).setdefault(role, array)
+        if other is not array:
+            raise TorchcapsError(f"{other} and {array} compete for one split; name one file")
+
+    parts: Parts = {}
+    used: set[_Array | None] = set()
+    for split, group in groups.items():
+        images, answers = _best(group, _IMAGE_WORDS), _best(group, _LABEL_WORDS)
+        classes = _best(group, _CLASS_WORDS) or _best(groups.get("", {}), _CLASS_WORDS)
+        if images and answers and (split or "train" not in groups):
+            parts[split or "train"] = partial(_read_pair, images, answers, classes, hints)
+            used |= {images, answers, classes}
+        elif images and split == "test":
+            warn(f"{images} has no labels, so there is no test split")
+        elif split and (images or answers):
+            missing = "labels" if images else "images"
+            raise TorchcapsError(f"{images or answers} has no array of {missing} to go with it")
+    if not parts:
+        raise TorchcapsError(
+            f"{files[0]}: expected arrays named x and y, images and labels, or like x_train and "
+            f"train_images; found {some([array.key for array in arrays], 12) or 'none'}"
+        )
+    if unused := [array for array in arrays if array not in used]:
+        notice("These arrays are not used: %s.", some(unused))
+    return parts
+
+
+def _read_pair(images: _Array, answers: _Array, classes: _Array | None, hints: Hints) -> Part:
+    with images.opened(streamed=True) as (_, shape, _, dtype):
+        check_numeric(dtype, images)
+    with answers.opened(streamed=False) as (_, label_shape, _, _):
+        check_counts(f"{images} with {answers.key}", shape[0], label_shape[0])
+    found = labels.from_array(answers.whole(), answers)
+    if classes is not None:
+        listed = labels.from_array(classes.whole(), classes)
+        names = [listed.names[code] for code in listed.values] if not listed.several else []
+        if named := labels.renamed(found, names):
+            found = named
+        elif not set(found.names) <= set(names):
+            warn(f"{classes} is not used: the labels are not positions in it, counted from 0")
+    return ArrayPart(str(images), found, index_name, [images.path], images.chunks, hints)

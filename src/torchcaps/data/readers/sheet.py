@@ -1,0 +1,291 @@
+"""Delimited text as spreadsheets save it: its encoding, separator, headings and rows."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from torchcaps.data import limits
+from torchcaps.data.labels import clean_name, is_number
+from torchcaps.data.listing import split_named
+from torchcaps.data.messages import notice, some, warn
+from torchcaps.data.pictures import has_image_suffix
+from torchcaps.data.readers.files import unpacked
+from torchcaps.errors import TorchcapsError
+
+Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cells
+
+_SEPARATORS = "\t;|,"  # on a tie the rarer wins: commas also turn up in numbers and in names
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_LABEL_HEADING = re.compile(
+    r"(labels?|class(es)?|categor(y|ies)|targets?|tags?)(names?|ids?)?|y|digit"
+)
+_SPLIT_HEADINGS = ("split", "set", "subset", "usage", "partition", "dataset", "phase")
+
+
+def simplified(heading: str) -> str:
+    """A heading without letter case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", clean_name(heading).casefold())
+
+
+def is_index_heading(heading: str) -> bool:
+    """Whether a column only numbers the rows, as pandas and R write it."""
+    return re.fullmatch(r"|id|index|idx|row|no|unnamed\d+", simplified(heading)) is not None
+
+
+def is_numeric(cell: str) -> bool:
+    """Whether a cell is a number, with a decimal point or a decimal comma."""
+    return is_number(cell.strip().replace(",", "."))
+
+
+def is_mostly_numbers(cells: Sequence[str]) -> bool:
+    """Whether a row could be pixels and a label."""
+    start = [cell for cell in cells[:64] if cell.strip()]
+    return len(start) >= 5 and sum(map(is_numeric, start)) >= 0.6 * len(start)
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    """Whether a row holds 0, 1, 2…, the headings that pandas gives to unnamed columns."""
+    numbers = [cell.strip() for cell in cells if is_numeric(cell)]
+    return any(numbers == [str(n + first) for n in range(len(numbers))] for first in (0, 1))
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _used_width(cells: Sequence[str]) -> int:
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
+
+
+class Sheet:
+    """A table on disk, of which only the first rows have been read.
+
+    Attributes:
+        headings: One for each column, or none.
+        sample: The first rows of data, each `width` cells long.
+    """
+
+    def __init__(self, path: Path, label_column: str | None = None) -> None:
+        self.path, self._label_column = path, label_column
+        self._encoding = _encoding(path)
+        self.separator = ","
+        lines, size = [], 0
+        for line in self._lines():
+            if line.strip(_SEPARATORS + " \r\n"):
+                lines.append(line)
+                size += len(line)
+            if len(lines) >= _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(lines) > 12):
+                break
+        self.separator = _separator(lines)
+        rows = list(itertools.islice(self._filled_rows(), len(lines)))
+        start, has_headings = self._find_start(rows)
+        self._titles = [number for number, _ in rows[:start]]
+        self._heading_cells = rows[start][1] if has_headings else None
+        rows = rows[start + has_headings :]
+        if not rows:
+            raise TorchcapsError(f"{path} has no rows of data")
+        self._first = rows[0][0]
+        headings = [clean_name(cell).lstrip("# ") for cell in self._heading_cells or ()]
+        usual = Counter(_used_width(cells) for _, cells in rows).most_common(1)[0][0]
+        self.width = _used_width(headings) or usual
+        self.headings = headings[: self.width]
+        self.sample = [(cells + [""] * self.width)[: self.width] for _, cells in rows]
+
+    def where(self, number: int) -> str:
+        """A row's place, for messages."""
+        return f"{self.path}, row {number}"
+
+    def column_name(self, column: int) -> str:
+        """A column's heading, or else its number."""
+        return (self.headings and self.headings[column]) or str(column + 1)
+
+    def values(self, column: int) -> list[str]:
+        """The filled cells of a column, within the sample."""
+        return [cell for cells in self.sample if (cell := cells[column].strip())]
+
+    def rows(self) -> Iterator[Row]:
+        """Every row of data, `width` cells long."""
+        if self._encoding == "cp1252":
+            warn(f"{self.path} is not UTF-8 and is read as Windows-1252; check its class names")
+        if self._titles:
+            notice("%s: rows up to %d are taken for a title.", self.path, self._titles[-1])
+        for number, cells in self._filled_rows():
+            if number < self._first or cells == self._heading_cells:  # joined files repeat it
+                continue
+            if len(cells) != self.width:
+                if _used_width(cells) > self.width:
+                    raise TorchcapsError(
+                        f"{self.where(number)} has {_used_width(cells)} cells, but the table has "
+                        f"{self.width} columns; a cell with {self.separator!r} in it needs quotes"
+                    )
+                cells = (cells + [""] * self.width)[: self.width]
+            yield number, cells
+
+    def label_columns(self) -> list[int]:
+        """The columns that the user named, or else the one whose heading means a label."""
+        if self._label_column is not None:
+            wanted = str(self._label_column)
+            names = [wanted] if wanted in self.headings else wanted.split(",")
+            return [self._column(name) for name in names]
+        headings = [simplified(heading) for heading in self.headings]
+        found = [c for c, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
+        if "x" in headings:  # then y is a coordinate, or a letter
+            found = [column for column in found if headings[column] != "y"]
+        if len(found) > 1:
+            found = [c for c in found if headings[c] in ("label", "labels")] or found
+        if len(found) > 1:
+            raise self.unclear_labels(found)
+        return found
+
+    def has_label_column(self) -> bool:
+        """Whether the column that the user named is there, and filled."""
+        try:
+            return any(map(self.values, self.label_columns()))
+        except TorchcapsError:
+            return False
+
+    def unclear_labels(self, columns: Iterable[int]) -> TorchcapsError:
+        """The error for labels that could be in any of these columns."""
+        return TorchcapsError(
+            f"{self.path}: say with label_column which column holds the labels: "
+            f"{some([self.column_name(column) for column in columns], 8)}"
+        )
+
+    def split_column(self) -> int | None:
+        """The column that assigns rows to splits, if there is one."""
+        for column, heading in enumerate(map(simplified, self.headings)):
+            if heading in _SPLIT_HEADINGS and (
+                heading == "split" or any(map(split_named, self.values(column)))
+            ):
+                return column
+        return None
+
+    def split_of(self, row: Row, column: int | None) -> str:
+        """The split that a row belongs to."""
+        split = "train" if column is None else split_named(row[1][column])
+        if split is None:
+            raise TorchcapsError(
+                f"{self.where(row[0])}: the split must be train, validation or test, "
+                f"not {row[1][column or 0]!r}"
+            )
+        return split
+
+    def _column(self, name: str) -> int:
+        for spelled in (clean_name, simplified):
+            found = [c for c, text in enumerate(self.headings) if spelled(text) == spelled(name)]
+            if len(found) == 1:
+                return found[0]
+        if name.strip().isdecimal() and 1 <= int(name) <= self.width:
+            return int(name) - 1
+        columns = some([self.column_name(column) for column in range(self.width)], 8)
+        raise TorchcapsError(f"{self.path} has no single column {name!r}; it has {columns}")
+
+    def _lines(self) -> Iterator[str]:
+        with (
+            unpacked(self.path) as file,
+            io.TextIOWrapper(file, self._encoding, newline="") as text,
+        ):
+            try:
+                while line := text.readline(limits.MAX_LINE_CHARACTERS):
+                    if len(line) == limits.MAX_LINE_CHARACTERS or "\0" in line:
+                        raise TorchcapsError(
+                            f"{self.path} is not a table: it has a zero byte, or a line over the "
+                            f"limit of {limits.MAX_LINE_CHARACTERS:,} characters"
+                        )
+                    line = line.lstrip("\ufeff").rstrip("\x1a")
+                    yield line.strip(" \t\r\n") + "\n" if self.separator == " " else line
+            except UnicodeError as error:
+                raise TorchcapsError(f"{self.path} is not text; save it as UTF-8") from error
+
+    def _filled_rows(self) -> Iterator[Row]:
+        reader = csv.reader(self._lines(), delimiter=self.separator, skipinitialspace=True)
+        number = 0
+        try:
+            for number, cells in enumerate(reader, 1):
+                if any(map(str.strip, cells)):
+                    yield number, cells
+        except csv.Error as error:
+            raise TorchcapsError(f"{self.where(number + 1)}: {error}; is a quote open?") from error
+
+    def _find_start(self, rows: Sequence[Row]) -> tuple[int, bool]:
+        """Which of these rows starts the table, and whether it holds headings."""
+        if not rows:
+            return 0, False
+        table = [cells for _, cells in rows]
+        usual = Counter(map(_filled, table[::-1])).most_common(1)[0][0]
+        first_data = next((i for i, cells in enumerate(table) if _is_data(cells, usual)), None)
+        above = [i for i, cells in enumerate(table[:first_data]) if _filled(cells) >= 2]
+        wanted = simplified(str(self._label_column or "label"))
+        named = [
+            i
+            for i in above
+            if any(h == wanted or _LABEL_HEADING.fullmatch(h) for h in map(simplified, table[i]))
+        ]
+        full = [i for i in named or above if _filled(table[i]) >= usual - 1]
+        if first_data is None:
+            return (full or above or [0])[0], True
+        if full:
+            return full[-1], True
+        return first_data, False
+
+
+def _is_data(cells: list[str], usual: int) -> bool:
+    if any(map(has_image_suffix, cells[:64] + cells[-4:])):
+        return _filled(cells) >= min(usual, 2)
+    return is_mostly_numbers(cells) and not _counts_up(cells)
+
+
+def _encoding(path: Path) -> str:
+    with unpacked(path) as file:
+        block = file.read(2**20)
+        if block.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            raise TorchcapsError(f"{path} is a workbook or an archive, not text; save it as CSV")
+        for mark, encoding in _MARKS:
+            if block.startswith(mark):
+                return encoding
+        if block[:200].count(0) > len(block[:200]) / 4:
+            return "utf-16-le" if block[1:200:2].count(0) > block[:200:2].count(0) else "utf-16-be"
+        decoder, size = codecs.getincrementaldecoder("utf-8")(), 0
+        try:
+            while block and b"\0" not in block:
+                decoder.decode(block)
+                size += len(block)
+                if size >= limits.MAX_LINE_CHARACTERS:
+                    break  # a table this long is numbers; stray bytes still get their error
+                block = file.read(2**20)
+        except UnicodeDecodeError:
+            return "cp1252"
+    return "utf-8"
+
+
+def _separator(lines: Sequence[str]) -> str:
+    """The separator that sets file names apart, and cuts the most lines into as many cells."""
+    if lines and (declared := re.match(r'"?sep=([^"\r\n])', lines[0], re.IGNORECASE)):
+        return declared[1]
+
+    def merit(separator: str) -> tuple[int, int]:
+        try:
+            rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            return 0, 0
+        rows = [cells for cells in rows if len(cells) > 1]
+        named = sum(any(map(has_image_suffix, cells[:16])) for cells in rows)
+        return named, max(Counter(map(len, rows)).values(), default=0)
+
+    merits = {separator: merit(separator) for separator in _SEPARATORS}
+    best = max(merits, key=merits.__getitem__)
+    if merits[best][1] * 2 < len(lines) and merit(" ") > merits[best]:
+        return " "
+    return best if merits[best][1] else ","

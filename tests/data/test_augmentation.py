@@ -1,0 +1,87 @@
+import itertools
+
+import pytest
+import torch
+
+from torchcaps import TorchcapsError
+from torchcaps.data import augment
+
+EVERYTHING = {"shift": 2, "rotation": 20.0, "scale": 0.2, "shear": 0.2, "flip": True}
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def test_shifts_are_exact_and_cover_the_range():
+    image = torch.rand(3, 7, 9, generator=seeded())
+    shifted = augment(image.expand(200, -1, -1, -1), shift=1, generator=seeded())
+    expected = {
+        image[:, (torch.arange(7) + y).clamp(0, 6)][..., (torch.arange(9) + x).clamp(0, 8)]
+        .numpy()
+        .tobytes()
+        for y, x in itertools.product((-1, 0, 1), repeat=2)
+    }
+    assert {one.numpy().tobytes() for one in shifted} == expected
+
+
+def test_nothing_changes_unless_asked():
+    images = torch.rand(8, 1, 5, 5, generator=seeded())
+    assert torch.equal(augment(images, generator=seeded()), images)
+    flipped = augment(images, flip=True, generator=seeded())
+    mirrored = (flipped == images.flip(-1)).flatten(1).all(1)
+    assert 0 < mirrored.sum() < 8
+    assert torch.equal(flipped[~mirrored], images[~mirrored])
+
+
+@pytest.mark.parametrize("amounts", [{"shift": 3}, EVERYTHING])
+def test_a_light_background_gets_no_dark_border(amounts):
+    paper = torch.full((16, 3, 10, 14), 0.9)
+    torch.testing.assert_close(augment(paper, **amounts, generator=seeded()), paper)
+
+
+def moved_spots(**amounts):
+    """Where a spot 10 pixels to the right of the centre, and one 10 below it, end up."""
+    images = torch.zeros(200, 2, 31, 61)
+    images[:, 0, 14:17, 39:42] = images[:, 1, 24:27, 29:32] = 1
+    moved = augment(images, **amounts, generator=seeded())
+    moved /= moved.sum((2, 3), keepdim=True)
+    x, y = torch.arange(61) - 30, torch.arange(31)[:, None] - 15
+    return torch.complex((moved * x).sum((2, 3)), (moved * y).sum((2, 3))).T
+
+
+def spans(values, low, high, slack):
+    return abs(values.min() - low) < slack and abs(values.max() - high) < slack
+
+
+def test_amounts_mean_what_they_say_on_oblong_images():
+    right, below = moved_spots(rotation=30)
+    assert spans(right.angle().rad2deg(), -30, 30, 1.5)
+    assert spans(torch.cat([right, below]).abs(), 10, 10, 0.1)
+    right, below = moved_spots(scale=0.2)
+    assert spans(right.real, 8, 12, 0.2) and spans(below.imag, 8, 12, 0.2)
+    right, below = moved_spots(shear=0.3)
+    assert spans(below.real, -3, 3, 0.2) and spans(right.real, 10, 10, 0.01)
+    right, _ = moved_spots(shift=2, shear=1e-6)
+    assert spans(right.real, 8, 12, 0.01) and spans(right.imag, -2, 2, 0.01)
+
+
+def test_only_the_given_generator_is_used():
+    images, state = torch.rand(4, 1, 8, 8, generator=seeded()), torch.get_rng_state()
+    first, again, other = (augment(images, **EVERYTHING, generator=seeded(s)) for s in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("amounts", [{"shift": 2}, EVERYTHING])
+@pytest.mark.parametrize("count", [0, 4])
+def test_type_and_shape_are_kept(amounts, count):
+    images = torch.ones(count, 3, 8, 6, dtype=torch.bfloat16)
+    moved = augment(images, **amounts, generator=seeded())
+    assert (moved.shape, moved.dtype) == (images.shape, images.dtype)
+
+
+@pytest.mark.parametrize("amounts", [{"shift": -1}, {"shift": 0.1}, {"scale": 1}, {"shear": -1}])
+def test_bad_amounts_are_refused(amounts):
+    with pytest.raises(TorchcapsError, match=next(iter(amounts))):
+        augment(torch.ones(1, 1, 4, 4), **amounts, generator=seeded())

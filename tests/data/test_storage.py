@@ -1,0 +1,100 @@
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from support.datasets import as_bytes, noise, save_picture, write_class_folders, write_idx
+
+from torchcaps import TorchcapsError
+from torchcaps.data import load_data, parts
+
+IMAGES = noise(6)
+
+
+@pytest.fixture(autouse=True)
+def nothing_fits_in_memory(monkeypatch, own_cache):
+    monkeypatch.setenv("TORCHCAPS_DATA_MEMORY_MB", "0")
+
+
+def cached(folder):
+    return sorted(folder.rglob("*-*"))
+
+
+def test_the_cache_is_used_again(tmp_path, own_cache):
+    first = load_data(write_class_folders(tmp_path, IMAGES, "aaabbb"))
+    (path,) = cached(own_cache)
+    assert path.read_bytes() == IMAGES.tobytes()
+    assert (as_bytes(first.train.subset([5, 0]))[:, 0] == IMAGES[[5, 0]]).all()
+    path.write_bytes(bytes(IMAGES.size))
+    assert not as_bytes(load_data(tmp_path).train).any()
+
+
+def test_the_cache_is_never_stale(tmp_path, own_cache):
+    write_class_folders(tmp_path, IMAGES, "aaabbb", ".bmp")
+    before, path = load_data(tmp_path), tmp_path / "b" / "5.bmp"
+    times = path.stat()
+    while path.stat().st_ctime_ns == times.st_ctime_ns:
+        save_picture(path, IMAGES[0])  # the same size and, below, the same time
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert (as_bytes(load_data(tmp_path).train)[5, 0] == IMAGES[0]).all()
+    assert len(cached(own_cache)) == 1
+    assert (as_bytes(before.train)[5, 0] == IMAGES[5]).all()
+
+    (tmp_path / "a").rename(tmp_path / "c")
+    assert (as_bytes(load_data(tmp_path).train)[0, 0] == IMAGES[3]).all()
+    assert as_bytes(load_data(tmp_path, image_size=4).train).shape == (6, 1, 4, 4)
+
+
+def test_a_cut_cache_is_made_again(tmp_path, own_cache):
+    load_data(write_idx(tmp_path, IMAGES, np.arange(6)))
+    cached(own_cache)[0].write_bytes(b"cut")
+    assert (as_bytes(load_data(tmp_path).train)[:, 0] == IMAGES).all()
+
+
+@pytest.mark.parametrize(
+    ("failure", "seen"),
+    [
+        (OSError(28, "No space left on device"), TorchcapsError),
+        (KeyboardInterrupt, KeyboardInterrupt),
+    ],
+)
+def test_an_interrupted_cache_leaves_nothing(tmp_path, own_cache, monkeypatch, failure, seen):
+    def converted(self, settings):
+        yield IMAGES[:3, None]
+        raise failure
+
+    monkeypatch.setattr(parts.ArrayPart, "converted", converted)
+    with pytest.raises(seen):
+        load_data(write_idx(tmp_path, IMAGES, np.arange(6)))
+    assert cached(own_cache) == []
+
+
+def test_an_unusable_cache_folder_is_explained(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TORCHCAPS_CACHE", str(tmp_path / "file"))
+    with pytest.raises(TorchcapsError, match="TORCHCAPS_CACHE"):
+        load_data((IMAGES, np.arange(6)))
+
+
+def test_python_sources_and_late_fractions(own_cache):
+    images = torch.tensor(IMAGES)[:, None] / 255
+    images[5, 0, 0, 0] = 0.123
+    data = load_data(torch.utils.data.TensorDataset(images, torch.arange(6)))
+    assert torch.equal(data.train.images(slice(None)), images)
+    assert cached(own_cache) == []
+
+
+def test_a_set_is_never_in_memory_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "CHUNK_VALUES", 2**14)
+    images = noise(2000, 64, 64)
+    write_idx(tmp_path, images, np.arange(2000) % 2, zipped=False)
+    tracemalloc.start()
+    try:
+        data = load_data(tmp_path)
+        data.fingerprint()
+        count = sum(len(batch) for batch, _ in data.train.batches(16))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 2000 and peak < images.nbytes / 4
