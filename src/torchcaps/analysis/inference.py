@@ -1,0 +1,80 @@
+"""Running a model for analysis: in small batches, at full precision, and leaving it unchanged."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier
+from torchcaps.ops.checks import check_floating, check_shape, check_tensor
+from torchcaps.ops.labels import presence
+from torchcaps.ops.precision import widened, without_autocast
+
+Progress = Callable[[int], object] | None
+
+_LARGEST_BATCH = 128
+_MOST_BATCH_VALUES = 2**21
+
+
+@contextmanager
+def evaluating(model: Classifier) -> Iterator[None]:
+    """Evaluation mode without gradients or autocast; each module's mode is restored after."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), without_autocast(next(model.parameters())):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def batches(model: Classifier, count: int) -> Iterator[slice]:
+    """Slices of nearly equal length that cover `count` images."""
+    fitting = _MOST_BATCH_VALUES // math.prod(model.config.input_shape)
+    size = math.ceil(count / math.ceil(count / max(1, min(_LARGEST_BATCH, fitting))))
+    for start in range(0, count, size):
+        yield slice(start, start + size)
+
+
+def for_model(model: Classifier, images: Tensor) -> Tensor:
+    """The images on the model's device, in its dtype."""
+    return images.to(next(model.parameters()))
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    """A result as a NumPy array; half precision is widened."""
+    return (widened(tensor) if tensor.is_floating_point() else tensor).detach().cpu().numpy()
+
+
+def check_images(model: Classifier, images: Tensor) -> None:
+    """Raises unless these are one or more images of the model's shape."""
+    check_tensor("images", images)
+    check_floating("images", images)
+    check_shape("images", images, ("B", *model.config.input_shape))
+    if len(images) == 0:
+        raise TorchcapsError("images: expected at least one, received none")
+
+
+def present_classes(model: Classifier, images: Tensor, labels: Tensor) -> np.ndarray:
+    """Checks images and their labels, and returns the labels as bool [B, J]."""
+    check_images(model, images)
+    check_tensor("labels", labels)
+    like = torch.empty(len(images), model.config.num_classes, device="cpu")
+    return array(presence("labels", labels.cpu(), like)) > 0.5
+
+
+def check_decoder(model: Classifier) -> None:
+    """Raises unless the model can draw pictures."""
+    if model.decoder is None:
+        raise TorchcapsError(f"this {model.name} has no decoder")
+
+
+def mean_of_known(values: np.ndarray, axis: int | None = 0) -> np.ndarray:
+    """The mean of what is not NaN; NaN, with no warning, where nothing is."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, axis=axis) / np.sum(~np.isnan(values), axis=axis)

@@ -1,0 +1,98 @@
+"""Which classes are confused, and which images are mistaken with most confidence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from torchcaps.analysis.inference import array, batches, evaluating, for_model, present_classes
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier
+
+_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Mistakes:
+    """The answers to B images, K of which are wrong.
+
+    Attributes:
+        accuracy: The share of images whose answer is wholly right.
+        scores: The class scores [B, J].
+        confusion: Counts [J, J] by true class and predicted class. For multi-hot labels it is
+            [J + 1, J + 1], and class J stands for nothing: each label that was found counts on
+            the diagonal, and missed ones are paired with wrong ones, from the worst pair down.
+        indices: The mistaken images [K], by how far the wrong score exceeds the true one.
+        predicted: The highest-scoring wrong class of each [K]; J if labels were only missed.
+        true: The lowest-scoring missed class of each [K]; J if none was missed.
+    """
+
+    accuracy: float
+    scores: np.ndarray
+    confusion: np.ndarray
+    indices: np.ndarray
+    predicted: np.ndarray
+    true: np.ndarray
+
+
+def find_mistakes(model: Classifier, images: Tensor, labels: Tensor) -> Mistakes:
+    """Compares a model's answers with the labels.
+
+    As in `evaluate`, the answer is the highest score or, for multi-hot labels, all above 0.5.
+
+    Args:
+        model: Any network of `create_model` or `load`.
+        images: [B, C, H, W] in 0..1.
+        labels: Class indices [B], or multi-hot [B, J].
+
+    Examples:
+        >>> import torch
+        >>> from torchcaps import create_model
+        >>> model = create_model("capsnet", stem_channels=8, channels=2)
+        >>> found = find_mistakes(model, torch.rand(3, 1, 28, 28), torch.tensor([3, 7, 7]))
+        >>> found.confusion.sum(axis=1).tolist()
+        [0, 0, 0, 1, 0, 0, 0, 2, 0, 0]
+    """
+    present = present_classes(model, images, labels)
+    with evaluating(model):
+        parts = [model(for_model(model, images[r])).scores for r in batches(model, len(images))]
+    scores = np.concatenate([array(part) for part in parts])
+    return mistakes_in(scores, present, multi_label=labels.dim() == 2)
+
+
+def answers(scores: np.ndarray, *, multi_label: bool) -> np.ndarray:
+    """The classes that scores [B, J] stand for, as bool [B, J]."""
+    if not np.isfinite(scores).all():
+        raise TorchcapsError("the model's scores are not finite: check its weights and the images")
+    if multi_label:
+        return scores > _THRESHOLD
+    return scores.argmax(axis=1, keepdims=True) == np.arange(scores.shape[1])
+
+
+def mistakes_in(scores: np.ndarray, present: np.ndarray, *, multi_label: bool) -> Mistakes:
+    """`find_mistakes` for scores [B, J] and labels as bool [B, J]."""
+    given = answers(scores, multi_label=multi_label)
+    missed = _ranked(present & ~given, scores)
+    extra = _ranked(given & ~present, -scores)
+    nothing = scores.shape[1]
+    paired = (missed != nothing) | (extra != nothing)
+    confusion = np.diag([*(present & given).sum(axis=0), 0])
+    np.add.at(confusion, (missed[paired], extra[paired]), 1)
+    wrong = np.flatnonzero(paired[:, 0])
+    true, predicted = missed[wrong, 0], extra[wrong, 0]
+    padded = np.pad(scores, ((0, 0), (0, 1)), constant_values=_THRESHOLD)
+    order = np.argsort(padded[wrong, true] - padded[wrong, predicted], kind="stable")
+    return Mistakes(
+        accuracy=(len(scores) - len(wrong)) / len(scores),
+        scores=scores,
+        confusion=confusion if multi_label else confusion[:-1, :-1],
+        indices=wrong[order],
+        predicted=predicted[order],
+        true=true[order],
+    )
+
+
+def _ranked(chosen: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each row's chosen classes, lowest key first, filled up with J."""
+    order = np.argsort(np.where(chosen, keys, np.inf), axis=1, kind="stable")
+    return np.where(np.take_along_axis(chosen, order, axis=1), order, chosen.shape[1])

@@ -1,0 +1,63 @@
+"""Which images each part of the report looks at."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_MOST_SCORED = 10_000
+_EXAMPLES = 10
+_MOST_ROUTED = 32
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sample:
+    """Rows of the split, for each analysis."""
+
+    scored: np.ndarray
+    examples: np.ndarray
+    example_classes: np.ndarray  # The true class that each example stands for; −1 if it has none.
+    routed: np.ndarray
+    moved: np.ndarray
+    moved_classes: np.ndarray
+    distorted: np.ndarray
+
+
+def choose(labels: np.ndarray, *, samples: int, image: int | None, seed: int) -> Sample:
+    """Draws at random where an accuracy is estimated, and evenly over the classes elsewhere."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    rows, classes = _each_class_in_turn(labels, order, max(_EXAMPLES, (samples + 1) // 2))
+    by_class = np.argsort(classes[:_EXAMPLES], kind="stable")
+    examples = dict(zip(rows[by_class].tolist(), classes[by_class].tolist(), strict=True))
+    if image is not None or not examples:
+        first = int(order[0]) if image is None else image
+        label = labels[first] if labels.ndim == 1 else next(iter(np.flatnonzero(labels[first])), -1)
+        examples = {first: int(label)} | examples
+    return Sample(
+        scored=np.sort(order[: max(_MOST_SCORED, samples)]),
+        examples=np.array(list(examples)),
+        example_classes=np.array(list(examples.values())),
+        routed=order[: min(_MOST_ROUTED, samples)],
+        moved=rows[: (samples + 1) // 2],
+        moved_classes=classes[: (samples + 1) // 2],
+        distorted=order[:samples],
+    )
+
+
+def _each_class_in_turn(
+    labels: np.ndarray, order: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` different rows, and the class that each was taken for."""
+    shuffled = labels[order]
+    classes = np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0))
+    waiting = {
+        int(j): iter(order[shuffled == j if labels.ndim == 1 else shuffled[:, j]]) for j in classes
+    }
+    taken: dict[int, int] = {}
+    while waiting and len(taken) < count:
+        for label, rows in list(waiting.items()):
+            row = next((int(row) for row in rows if row not in taken), None)
+            if row is None:
+                del waiting[label]
+            else:
+                taken[row] = label
+    return np.array(list(taken), int)[:count], np.array(list(taken.values()), int)[:count]

@@ -1,0 +1,38 @@
+import math
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from support.analysis import noise, tiny
+
+from torchcaps import TorchcapsError
+from torchcaps.analysis import trace_routing
+
+
+@pytest.mark.parametrize(("leaky", "choices"), [(False, 3), (True, 4)])
+def test_dynamic_routing_starts_even_and_sharpens(leaky, choices):
+    model, images = tiny("capsnet", (1, 24, 30), leaky=leaky), noise(2, (1, 24, 30))
+    model.classes.weight.data *= 30
+    routing = trace_routing(model, images)
+    assert [stage.shape for stage in routing.maps] == [(2, 4, 7, 3)] * 3
+    assert routing.choices.tolist() == [choices] * 3
+    assert_allclose(routing.maps[0], 1 / choices, rtol=1e-5)
+    assert_allclose(routing.entropy[:, 0], math.log(choices), rtol=1e-5)
+    assert (routing.entropy[:, 2] < 0.9 * routing.entropy[:, 0]).all()
+
+
+@torch.no_grad()
+def test_attention_is_over_the_input_channels_of_each_layer():
+    model, images = tiny("ar-capsnet", depth=2), noise(2)
+    model.layers[0].attention_weight.zero_()
+    model.classes.attention_weight.mul_(100)
+    routing = trace_routing(model, images)
+    assert [stage.shape[1:] for stage in routing.maps] == [(4, 4, 2, 2)] * 2 + [(1, 1, 3, 2)]
+    assert_allclose(routing.entropy[:, 0], math.log(2), rtol=1e-5)
+    last = torch.distributions.Categorical(model.trace(images).couplings[-1])
+    assert_allclose(routing.entropy[:, 2], last.entropy().mean((1, 2, 3)), atol=1e-5)
+
+
+def test_a_cnn_has_no_routing():
+    with pytest.raises(TorchcapsError, match="no routing"):
+        trace_routing(tiny("cnn"), noise(1))

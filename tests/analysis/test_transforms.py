@@ -1,0 +1,28 @@
+import pytest
+import torch
+from support.analysis import blob, centre, noise
+
+from torchcaps.analysis.transforms import warp
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, (6, -4)),
+        ({"right": 3, "down": -2}, (9, -6)),
+        ({"rotation": 90}, (-4, -6)),
+        ({"scale": 1.5}, (9, -6)),
+        ({"shear": 0.5}, (8, -4)),
+    ],
+)
+def test_a_dot_on_an_oblong_image_lands_where_geometry_says(change, expected):
+    moved = warp(blob(6, -4, size=(30, 47))[None], **change)
+    assert [value.item() for value in centre(moved)] == pytest.approx(expected, abs=0.01)
+
+
+def test_whole_shifts_copy_pixels_and_repeat_the_edge():
+    images = noise(2)
+    moved = warp(images, right=torch.tensor([2, 0]))
+    torch.testing.assert_close(moved[0, ..., 2:], images[0, ..., :-2])
+    torch.testing.assert_close(moved[0, ..., 0], images[0, ..., 0])
+    torch.testing.assert_close(moved[1], images[1])
