@@ -18,6 +18,8 @@ def test_dynamic_routing_starts_even_and_sharpens(leaky, choices):
     assert routing.choices.tolist() == [choices] * 3
     assert_allclose(routing.maps[0], 1 / choices, rtol=1e-5)
     assert_allclose(routing.entropy[:, 0], math.log(choices), rtol=1e-5)
+    assert_allclose(routing.largest[:, 0], 1 / choices, rtol=1e-5)
+    assert (routing.largest[:, 2] > routing.maps[2].max((1, 2, 3))).all()
     assert (routing.entropy[:, 2] < 0.9 * routing.entropy[:, 0]).all()
 
 

@@ -23,6 +23,8 @@ class Routing:
             at a position send to each class, averaged over their channels. Attention:
             [B, H, W, N, M], the weight that output n gives input channel m; H = W = 1 in the last.
         entropy: The mean entropy of the stage's softmaxes, in nats [B, S].
+        largest: The largest single coupling [B, S], which shows a few decided capsules among many
+            idle ones.
         choices: The entries of each stage's softmax [S], leaky routing's extra one included.
             Even couplings are 1 / choices and have entropy log(choices).
     """
@@ -31,6 +33,7 @@ class Routing:
     scores: np.ndarray
     maps: tuple[np.ndarray, ...]
     entropy: np.ndarray
+    largest: np.ndarray
     choices: np.ndarray
 
 
@@ -46,7 +49,7 @@ def trace_routing(model: Classifier, images: Tensor) -> Routing:
     """
     check_images(model, images)
     leaky = bool(getattr(model.config, "leaky", False))
-    scores, maps, entropy = [], [], []
+    scores, maps, entropy, largest = [], [], [], []
     with evaluating(model):
         for rows in batches(model, len(images)):
             trace = model.trace(for_model(model, images[rows]))
@@ -57,12 +60,14 @@ def trace_routing(model: Classifier, images: Tensor) -> Routing:
             scores.append(array(trace.output.scores))
             maps.append([array(c.mean(3) if dynamic else c) for c in stages])
             entropy.append(np.stack([array(_entropy(c, leaky)) for c in stages], axis=1))
+            largest.append(np.stack([array(c.flatten(1).amax(1)) for c in stages], axis=1))
     choices = np.array([c.shape[-1] + leaky for c in stages])
     return Routing(
         kind="dynamic" if dynamic else "attention",
         scores=np.concatenate(scores),
         maps=tuple(np.concatenate(stage) for stage in zip(*maps, strict=True)),
         entropy=np.concatenate(entropy),
+        largest=np.concatenate(largest),
         choices=choices,
     )
 

@@ -111,6 +111,7 @@ def _routing(findings: Findings) -> Figures | None:
         "count": len(sampled.entropy),
         "choices": sampled.choices,
         "entropy": sampled.entropy.mean(axis=0),
+        "largest": sampled.largest.mean(axis=0),
         "evenness": evenness(sampled),
         "examples": [
             _image(findings.subject, row) | {"entropy": entropy}

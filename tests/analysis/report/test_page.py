@@ -1,0 +1,175 @@
+"""The page, as Chromium shows it."""
+
+import base64
+import io
+import json
+import os
+import shutil
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.analysis import labelled_noise, noise, saved, tiny
+
+from torchcaps import load
+from torchcaps.analysis import make_report, perturb
+from torchcaps.cli import main
+
+NAMES = ['<img src=x onerror="alert(1)">', r"$\frac{$ & {{ 7*7 }}", "猫</script>" + "w" * 80]
+FILE = "<b>&amp;'.png" if os.name == "posix" else "&amp;'.png"
+SHAPE = (3, 16, 24)
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        sync_playwright = None
+    if not (sync_playwright and (chromium := shutil.which("chromium"))):
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs Playwright, and chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+
+
+@contextmanager
+def opened(browser, path):
+    """A phone's view of a page, which must log nothing, fetch nothing and fit the screen."""
+    page, problems = browser.new_page(viewport={"width": 360, "height": 740}, offline=True), []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+    page.goto(path.as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("[...document.images].every(i => i.naturalWidth && i.hasAttribute('alt'))")
+    yield page
+    page.close()
+    assert not problems
+
+
+def notices(page):
+    """The sections that say that they do not apply."""
+    return page.locator("section:has(.notice)").evaluate_all("all => all.map(each => each.id)")
+
+
+def pixels(png):
+    return np.asarray(Image.open(io.BytesIO(png)).convert("RGB")) / 255
+
+
+def loud(model):
+    """The model with a decoder whose pictures depend strongly on the capsule."""
+    model.decoder.layers[-1].weight.data *= 60
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A run on colour files with awkward names, and its report beside a CNN, by the command."""
+    root = tmp_path_factory.mktemp("report")
+    run = saved(root / "run", loud(tiny("capsnet", SHAPE)), names=NAMES)
+    lines = [{"epoch": 1, "train_loss": 0.5}, {"epoch": 2, "train_loss": None, "note": "mine"}]
+    (run / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    rows = ["file\tlabel"]
+    for index, image in enumerate(noise(6, SHAPE)):
+        Image.fromarray((image * 255).byte().permute(1, 2, 0).numpy()).save(root / f"{index}{FILE}")
+        rows.append(f"{index}{FILE}\t{NAMES[index % 3]}")
+    (root / "labels.tsv").write_text("\n".join(rows), encoding="utf-8")
+    cnn = saved(root / "cnn", tiny("cnn", SHAPE), names=NAMES)
+    arguments = ["--data", root / "labels.tsv", "--compare", cnn, "--samples", 6, "--image", 4]
+    with matplotlib.rc_context({"text.usetex": True}):
+        assert main(["report", str(run), *map(str, arguments)]) == 0
+        assert matplotlib.rcParams["text.usetex"]
+    return root
+
+
+def test_names_stay_text_and_every_section_is_there(browser, folder):
+    with opened(browser, folder / "run" / "report.html") as page:
+        assert page.locator(".confusion tbody th").all_text_contents() == NAMES
+        assert page.locator(".file").first.text_content().endswith(FILE)
+        assert page.locator("script").count() == 1
+        assert page.locator("#training .chart").count() == 1
+        assert page.locator("#robustness .chart").count() == 5
+        assert page.locator(".ratios tbody tr").count() == 6
+        assert "no test split" in page.locator("header").inner_text()
+        assert notices(page) == []
+
+
+def test_the_keyboard_moves_a_slider_and_the_decoders_picture_follows(browser, folder):
+    image = (noise(6, SHAPE)[4] * 255).byte() / 255
+    grid = perturb(load(folder / "run"), image, 1).pictures.transpose(0, 1, 3, 4, 2)
+
+    def shown():
+        seen = pixels(page.locator("#decoded").screenshot())
+        rows, columns = (
+            ((np.arange(side) + 0.5) * drawn / side).astype(int)
+            for side, drawn in zip(SHAPE[1:], seen.shape, strict=False)
+        )
+        errors = np.abs(grid - seen[rows][:, columns]).mean(axis=(2, 3, 4))
+        return np.unravel_index(errors.argmin(), errors.shape), errors.min()
+
+    with opened(browser, folder / "run" / "report.html") as page:
+        assert shown()[0][1] == 5
+        page.locator("#element-3").focus()
+        for key in ("End", "Tab", "ArrowLeft", "ArrowLeft"):
+            page.keyboard.press(key)
+        cell, error = shown()
+        assert cell == (4, 3) and error < 0.01
+        assert page.locator("#moved").inner_text() == "element 4: −0.10"
+        assert page.locator("#element-3").input_value() == "5"
+
+        page.locator("#perturbation .chooser input").first.press("ArrowRight")
+        assert shown()[1] > error
+        maps = page.locator("#routing .beside")
+        page.locator("#routing .chooser input").first.press("ArrowRight")
+        assert [maps.nth(index).is_visible() for index in range(3)] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("cnn", {}, ["training", "reconstruction", "perturbation", "routing", "equivariance"]),
+        (
+            "ar-capsnet",
+            {"decoder": False, "depth": 0},
+            ["training", "reconstruction", "perturbation"],
+        ),
+    ],
+)
+def test_a_section_that_does_not_apply_says_so(browser, tmp_path, name, options, expected):
+    run = saved(tmp_path / "run", tiny(name, (5, 20, 12), 2, **options))
+    out = tmp_path / "new" / "report.html"
+    make_report(run, labelled_noise(4, [0, 1], (5, 20, 12)), out=out, samples=2)
+    with opened(browser, out) as page:
+        assert notices(page) == expected
+        assert "mean of the 5 channels" in page.locator("header").inner_text()
+
+
+def test_overlapping_objects_are_drawn_in_two_colours(browser, tmp_path):
+    model, images = loud(tiny("ar-capsnet")), noise(3)
+    labels = np.array([[1, 1, 0], [0, 0, 0], [0, 0, 1]])
+    run, out = saved(tmp_path, model, multi_label=True), tmp_path / "report.html"
+    make_report(run, {"test": (images, labels)}, out=out, samples=2, image=0)
+    with torch.no_grad():
+        longest = model(images[:1]).scores.topk(2).indices
+        first, second = model(images[:1], objects=longest).reconstruction[0, :, 0]
+    with opened(browser, out) as page:
+        source = page.get_by_alt_text("in two colours").get_attribute("src")
+    both = pixels(base64.b64decode(source.partition(",")[2]))
+    np.testing.assert_allclose(both[..., 0], first, atol=0.01)
+    np.testing.assert_allclose(both[..., 2], second, atol=0.01)
+
+
+def test_a_hundred_classes_of_large_noisy_pictures_stay_under_ten_megabytes(browser, tmp_path):
+    shape = (3, 96, 96)
+    model = loud(tiny("ar-capsnet", shape, 100, capsule_size=16, stem_stride=6, depth=2))
+    out = tmp_path / "report.html"
+    make_report(saved(tmp_path, model), labelled_noise(20, range(100), shape), out=out, samples=2)
+    assert out.stat().st_size < 10_000_000
+    with opened(browser, out) as page:
+        assert page.locator("#mistakes details tbody tr").count() == 100
+        assert "draws 32×32 pixels" in page.locator("#reconstruction").inner_text()
