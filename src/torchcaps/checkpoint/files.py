@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,8 +27,8 @@ _NOTES = "torchcaps"
 PathLike = str | os.PathLike[str]
 
 
-def partial(path: Path) -> Path:
-    """The name under which a file is written before it takes its own."""
+def scratch(path: Path) -> Path:
+    """Where a file is written first. A folder, as safetensors adds temporary files of its own."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -44,15 +45,20 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which reaches the disk and then takes the place of `path`."""
-    temporary = partial(path)
+    temporary = scratch(path) / path.name
     with writing(path):
         try:
+            temporary.parent.mkdir(exist_ok=True)
+            temporary.touch()
+            mode = temporary.stat().st_mode
             yield temporary
+            with suppress(OSError):  # safetensors leaves a file that only its owner can read.
+                temporary.chmod(mode)
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
             temporary.replace(path)
         finally:
-            temporary.unlink(missing_ok=True)
+            shutil.rmtree(temporary.parent, ignore_errors=True)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,9 +27,8 @@ def locked(folder: Path) -> Iterator[None]:
         except Timeout:
             raise TorchcapsError(f"{folder} is in use: another training writes to it") from None
     try:
-        with files.writing(folder):
-            for name in _OWN_FILES:
-                files.partial(folder / name).unlink(missing_ok=True)
+        for name in _OWN_FILES:  # What a killed writer left half written.
+            shutil.rmtree(files.scratch(folder / name), ignore_errors=True)
         yield
     finally:
         lock.release()

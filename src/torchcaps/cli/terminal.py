@@ -1,0 +1,80 @@
+"""Text for the terminal: results to standard output, everything else to standard error."""
+
+import logging
+import os
+import sys
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.cells import cell_len
+
+from torchcaps.errors import TorchcapsWarning
+
+_REORDERING = {chr(code) for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
+
+
+def printable(text: object) -> str:
+    """The text with control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(
+        ascii(letter)[1:-1]
+        if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") or letter in _REORDERING
+        else letter
+        for letter in str(text)
+    )
+
+
+def show(line: str = "") -> None:
+    """Prints one line of a result, whatever the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def show_table(rows: Sequence[Sequence[object]]) -> None:
+    """Prints aligned columns, never wrapped or cut; all but the first align to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        rest = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
+        show("  ".join([row[0] + gaps[0], *rest]))
+
+
+def tell(message: object) -> None:
+    """Prints a message that is not a result."""
+    print("\n".join(map(printable, str(message).split("\n"))), file=sys.stderr, flush=True)
+
+
+def is_later_process() -> bool:
+    """Whether torchrun started this process, and another one speaks for it."""
+    return "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not is_later_process():
+            tell("warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+@contextmanager
+def messages_shown() -> Iterator[None]:
+    """Shows the library's notices and warnings as plain lines."""
+    logger, handler = logging.getLogger("torchcaps"), _Notices()
+    level, usual = logger.level, warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *details: object) -> None:
+        if not issubclass(category, TorchcapsWarning):
+            usual(message, category, *details)  # type: ignore[arg-type]
+        elif not is_later_process():
+            tell(f"warning: {message}")
+
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    warnings.showwarning = show_warning  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
+        logger.removeHandler(handler)
+        logger.setLevel(level)

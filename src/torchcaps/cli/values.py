@@ -1,0 +1,36 @@
+"""Flags whose values have a syntax of their own."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from typing import Any
+
+from torchcaps.errors import TorchcapsError
+
+
+def assignments(flag: str, given: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs. A value is read as TOML if it is TOML, else as text."""
+    values = {}
+    for pair in given:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not key or not equals:
+            raise TorchcapsError(f"{flag}: expected KEY=VALUE, received {pair!r}")
+        values[key.replace("-", "_")] = _value(text)
+    return values
+
+
+def _value(text: str) -> Any:
+    as_toml = re.sub(r"^\.(?=\d)", "0.", text.lower())
+    for candidate in (text, as_toml, f"[{as_toml}]"):
+        try:
+            return tomllib.loads(f"value = {candidate}")["value"]
+        except tomllib.TOMLDecodeError:
+            continue
+    return None if as_toml == "none" else text
+
+
+def image_size(text: str) -> int | tuple[int, int]:
+    """`64`, or `HEIGHTxWIDTH`."""
+    if not (match := re.fullmatch(r"([0-9]{1,9})(?:[x×,]([0-9]{1,9}))?", text.strip().lower())):
+        raise TorchcapsError(f"--image-size: expected a side or HEIGHTxWIDTH, received {text!r}")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])

@@ -1,0 +1,55 @@
+"""Noticing that a training has gone wrong, and saying what to try."""
+
+import math
+
+from torch import Tensor
+
+from torchcaps.training.recipe import Recipe
+
+# No class's score has a larger standard deviation over the images in a collapsed network.
+_LEAST_SPREAD = 0.005
+_FEWEST_IMAGES = 4
+
+
+def collapse(scores: Tensor) -> str | None:
+    """How scores [N, J] show that the network has collapsed, if they do."""
+    if len(scores) < _FEWEST_IMAGES:
+        return None
+    if scores.mean(0).min() > 0.9:
+        return "every class scores near 1 on every image"
+    if scores.std(0).max() >= _LEAST_SPREAD:
+        return None
+    if scores.max() < 0.05:
+        return "every class scores near 0 on every image"
+    return "the output ignores the input, as every image gets the same scores"
+
+
+def is_chance(balanced_accuracy: float, labels: Tensor) -> bool:
+    """Whether guessing could well have reached this mean recall on these class indices."""
+    sizes = [size for size in labels.bincount().tolist() if size]
+    chance = 1 / len(sizes)
+    error = chance * math.sqrt(sum(chance * (1 - chance) / size for size in sizes))
+    return len(sizes) > 1 and balanced_accuracy <= chance + min(2 * error, 0.15)
+
+
+def advice(recipe: Recipe) -> str:
+    return (
+        f"Try a lower rate (--learning-rate {recipe.learning_rate / 5:.2g}) or more --epochs, and "
+        "check that the labels belong to the images and that the images are not blank; "
+        "--model cnn shows whether the data can be learned at all."
+    )
+
+
+def divergence(recipe: Recipe, precision: str, epoch: int, kept: int | None) -> str:
+    """The message for a loss, a weight or a score that is not a number."""
+    also = "" if precision == "float32" else ", --precision float32"
+    state = (
+        "No epoch had finished, so there is no checkpoint."
+        if kept is None
+        else f"The last good checkpoint, of epoch {kept}, is kept."
+    )
+    return (
+        f"training diverged in epoch {epoch}: the loss or the weights became NaN or infinite. "
+        f"{state} Try a lower rate (--learning-rate {recipe.learning_rate / 10:.2g}){also} or "
+        "--set clip_norm=1."
+    )

@@ -1,0 +1,120 @@
+"""What a training writes to its folder, and when."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from torchcaps.checkpoint import files
+from torchcaps.checkpoint.folder import remove
+from torchcaps.checkpoint.record import record_text
+from torchcaps.errors import TorchcapsError
+from torchcaps.training.learner import Learner
+
+# The end of an epoch is saved early if that takes at most this share of the time.
+_CHEAP = 0.01
+
+
+@dataclass
+class Position:
+    """How far a training has come. The sums are over the epoch so far."""
+
+    step: int = 0
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    images: int = 0
+    loss: float = 0.0
+    right: float = 0.0
+    seconds: float = 0.0
+    step_seconds: float = 0.0
+
+
+class Keeper:
+    """Writes checkpoints. Every process has one, and only the first process's writes.
+
+    The kept weights are written before the state that refers to them. A training that is killed
+    between the two repeats some steps, and writes the same weights again.
+    """
+
+    def __init__(self, folder: Path, learner: Learner, interval: float) -> None:
+        self._folder, self._learner, self._interval = folder, learner, interval
+        self._on_first = learner.processes.on_first
+        self._unwritten: tuple[dict[str, Tensor], int] | None = None
+        self._saved_at, self._cost = time.monotonic(), 0.0
+
+    def restore(self) -> Position:
+        """Puts the learner where the last checkpoint was, if there is one."""
+        path = self._folder / files.STATE
+        try:
+            saved = self._on_first(self._read_state)
+            if saved is None:
+                return Position()
+            tensors, notes = saved
+            self._learner.restore(tensors, path)
+            if notes["scaler"]:
+                self._learner.scaler.load_state_dict(notes["scaler"])
+            return Position(**notes["position"])
+        except (KeyError, TypeError) as error:
+            raise TorchcapsError(f"{path} is not the state of a training") from error
+
+    def _read_state(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        if not (self._folder / files.STATE).exists():
+            return None
+        try:
+            tensors, notes = files.read_tensors(self._folder / files.STATE)
+            if isinstance(position := notes.get("position"), dict) and position.get("metrics"):
+                files.read_tensors(self._folder / files.WEIGHTS)  # No later epoch may replace it.
+        except TorchcapsError as error:
+            raise TorchcapsError(f"cannot resume: {error}") from error
+        return tensors, notes
+
+    def is_due(self, *, epoch_ended: bool = False) -> bool:
+        wait = min(self._interval, self._cost / _CHEAP) if epoch_ended else self._interval
+        return self._learner.processes.is_first and time.monotonic() - self._saved_at >= wait
+
+    def keep(self, epoch: int, *, copy: bool) -> None:
+        """Makes the present weights the run's. They need a copy unless they are saved at once."""
+        self._unwritten = None
+        if self._learner.processes.is_first:
+            weights = self._learner.result.state_dict().items()
+            self._unwritten = {name: t.to("cpu", copy=copy) for name, t in weights}, epoch
+
+    def _write(self, work: Callable[[], None]) -> None:
+        try:
+            self._on_first(work)
+        except TorchcapsError as error:
+            raise TorchcapsError(
+                f"{error}. The last checkpoint is intact: mend this, then add --resume."
+            ) from error
+
+    def save_weights(self) -> None:
+        self._write(self._write_weights)
+
+    def _write_weights(self) -> None:
+        if self._unwritten is not None:
+            weights, epoch = self._unwritten
+            files.write_tensors(self._folder / files.WEIGHTS, weights, {"epoch": epoch})
+            self._unwritten = None
+
+    def save(self, position: Position) -> None:
+        """Writes all that is needed to go on from here."""
+        started = time.monotonic()
+        self.save_weights()
+        notes = {"position": asdict(position), "scaler": self._learner.scaler.state_dict()}
+        path = self._folder / files.STATE
+        self._write(lambda: files.write_tensors(path, self._learner.tensors(), notes))
+        self._saved_at = time.monotonic()
+        # The first epoch is saved whatever it costs, so that there is a model to load.
+        self._cost = self._saved_at - started if position.metrics else 0.0
+
+    def save_metrics(self, position: Position) -> None:
+        text = "".join(json.dumps(line) + "\n" for line in position.metrics)
+        self._write(lambda: files.write_text(self._folder / files.METRICS, text))
+
+    def finish(self, training: dict[str, Any]) -> None:
+        text = record_text(self._learner.model, training)
+        self._write(lambda: files.write_text(self._folder / files.RECORD, text))
+        self._write(lambda: remove(self._folder, files.STATE))

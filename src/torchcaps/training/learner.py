@@ -1,0 +1,100 @@
+"""A model with its optimiser: one step of training, and all that the next step depends on."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from torchcaps.checkpoint.model import load_weights
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier, capsule_loss
+from torchcaps.training import seeds
+from torchcaps.training.batches import Batch
+from torchcaps.training.metrics import correct
+from torchcaps.training.optimization import make_optimizer, update_average
+from torchcaps.training.precision import computing_in
+from torchcaps.training.processes import Processes
+from torchcaps.training.recipe import Recipe
+
+
+class Learner:
+    """Trains a model.
+
+    Attributes:
+        result: The model that is validated and kept: the average, if the recipe asks for one.
+    """
+
+    def __init__(
+        self, model: Classifier, recipe: Recipe, seed: int, precision: str, processes: Processes
+    ) -> None:
+        self.recipe, self.precision, self.processes, self._seed = recipe, precision, processes, seed
+        self.model = model.to(processes.device).train()
+        self.result = copy.deepcopy(model).requires_grad_(False) if recipe.average else model
+        self.scaler = torch.amp.GradScaler(processes.device.type, enabled=precision == "float16")
+        self._wrapped = processes.wrapped(model)
+        self._optimizer = make_optimizer(model, recipe)
+        self._loss_keywords = asdict(recipe.loss)
+
+    def step(self, batch: Batch, step: int, rate: float) -> Tensor:
+        """Learns from a batch. Returns its summed loss and its number right, unread."""
+        device = self.processes.device
+        seeds.seed_defaults(device, self._seed, "dropout", step, self.processes.rank)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        with computing_in(self.precision, device):
+            out = self._wrapped(batch.images, batch.labels)
+            loss = capsule_loss(out, batch.images, batch.labels, **self._loss_keywords)
+        # Gradients are averaged over processes, whose parts of the batch may differ in size.
+        self.scaler.scale(loss * (batch.count * self.processes.size / batch.total)).backward()
+        if self.recipe.clip_norm:
+            self.scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm)
+        self.scaler.step(self._optimizer)
+        self.scaler.update()
+        self._optimizer.zero_grad()
+        if self.recipe.average:
+            average, current = self.result.state_dict(), self.model.state_dict()
+            update_average(average, current, self.recipe.average, step)
+        right = correct(out.scores.detach(), batch.labels)[: batch.count].sum()
+        return torch.stack([loss.detach() * batch.count, right.to(loss.dtype)])
+
+    def is_finite(self) -> bool:
+        """Whether no weight is NaN or infinite."""
+        sums = [tensor.sum().float() for tensor in self.model.state_dict().values()]
+        return bool(torch.stack(sums).isfinite().all())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights, their average and the optimiser's state, not copied."""
+        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        if self.recipe.average:
+            tensors |= {f"average/{name}": t for name, t in self.result.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            state = self._optimizer.state.get(parameter, {})
+            tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor], source: Path) -> None:
+        """Takes back what `tensors` gave."""
+        load_weights(self.model, _under("model/", tensors), source)
+        if self.recipe.average:
+            load_weights(self.result, _under("average/", tensors), source)
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        saved = self._optimizer.state_dict()
+        parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
+        for index, parameter in enumerate(parameters):
+            state = _under(f"optimizer/{names[parameter]}/", tensors)
+            if any(key != "step" and t.shape != parameter.shape for key, t in state.items()):
+                raise TorchcapsError(f"{source} is damaged: its optimiser does not fit the model")
+            # Fused optimisers walk memory in order, so their state needs the parameter's strides.
+            saved["state"][index] = {
+                key: tensor.clone() if key == "step" else torch.empty_like(parameter).copy_(tensor)
+                for key, tensor in state.items()
+            }
+        self._optimizer.load_state_dict(saved)
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,79 @@
+"""How good scores are. A ratio of nothing to nothing is None."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
+
+
+def correct(scores: Tensor, labels: Tensor) -> Tensor:
+    """Whether each image's label, or its whole set of labels, is right."""
+    if labels.dim() == 2:
+        return ((scores > THRESHOLD) == labels).all(1)
+    return scores.argmax(1) == labels
+
+
+def measure(scores: Tensor, labels: Tensor, class_names: Sequence[str]) -> dict[str, Any]:
+    """The figures for scores [N, J], against class indices [N] or multi-hot labels [N, J]."""
+    overall = {"accuracy": int(correct(scores, labels).sum()) / len(labels), "count": len(labels)}
+    details = _multi_label if labels.dim() == 2 else _single_label
+    return overall | details(scores, labels, class_names)
+
+
+def _single_label(scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    J = len(names)
+    matrix = (labels * J + scores.argmax(1)).bincount(minlength=J * J).view(J, J)
+    classes = _classes(matrix.diagonal(), matrix.sum(0), matrix.sum(1))
+    return {
+        "balanced_accuracy": _mean(each["recall"] for each in classes),
+        "classes": dict(zip(names, classes, strict=True)),
+        "confusion_matrix": matrix.tolist(),
+    }
+
+
+def _multi_label(scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    chosen = scores > THRESHOLD
+    hits = chosen & labels
+    classes = _classes(hits.sum(0), chosen.sum(0), labels.sum(0))
+    for each, column, present in zip(classes, scores.T, labels.T, strict=True):
+        each["average_precision"] = _average_precision(column, present)
+    return {
+        "mean_average_precision": _mean(each["average_precision"] for each in classes),
+        "macro_f1": _mean(each["f1"] for each in classes),
+        "micro_f1": _ratio(2 * int(hits.sum()), int(chosen.sum() + labels.sum())),
+        "classes": dict(zip(names, classes, strict=True)),
+    }
+
+
+def _classes(hits: Tensor, chosen: Tensor, present: Tensor) -> list[dict[str, Any]]:
+    return [
+        {
+            "precision": _ratio(right, said),
+            "recall": _ratio(right, count),
+            "f1": _ratio(2 * right, said + count),
+            "count": count,
+        }
+        for right, said, count in torch.stack([hits, chosen, present], dim=1).tolist()
+    ]
+
+
+def _average_precision(scores: Tensor, present: Tensor) -> float | None:
+    """The mean, over the images of a class, of the precision at that image's score."""
+    if not present.any():
+        return None
+    positives = scores[present].sort().values
+    hits = len(positives) - torch.searchsorted(positives, positives)
+    chosen = len(scores) - torch.searchsorted(scores.contiguous().sort().values, positives)
+    return (hits.double() / chosen).mean().item()
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return _ratio(sum(known), len(known))

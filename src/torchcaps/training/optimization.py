@@ -1,0 +1,65 @@
+"""The optimiser, its learning rate and the average of the weights."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from torchcaps.training.recipe import Recipe
+
+_HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    """The recipe's optimiser. Weight decay spares biases and the scales of batch norm."""
+    named = list(model.named_parameters())
+    spared = {name for name, tensor in named if tensor.dim() < 2 or name.endswith("bias")}
+    groups = [
+        {"params": [p for n, p in named if n not in spared], "weight_decay": recipe.weight_decay},
+        {"params": [p for n, p in named if n in spared], "weight_decay": 0.0},
+    ]
+    rate = recipe.learning_rate
+    if recipe.optimizer == "rmsprop":
+        return torch.optim.RMSprop(groups, rate, alpha=recipe.beta2, eps=recipe.epsilon)
+    kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+    fused = named[0][1].device.type in _HAVE_FUSED_ADAM
+    return kind(groups, rate, betas=(recipe.beta1, recipe.beta2), eps=recipe.epsilon, fused=fused)
+
+
+def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
+    """The rate of a step, counted from 0: a function of the step alone, so it needs no saving."""
+    assert recipe.epochs is not None
+    total = recipe.epochs * steps_per_epoch
+    rising = int(recipe.warmup * total)
+    left = (total - step) / (total - rising)
+    if step < rising:
+        factor = (step + 1) / (rising + 1)
+    elif recipe.schedule == "one-cycle":
+        factor = left
+    elif recipe.schedule == "cosine":
+        factor = (1 - math.cos(math.pi * left)) / 2
+    elif recipe.schedule == "exponential":
+        factor = recipe.decay_rate ** (step / recipe.decay_steps)
+    elif recipe.schedule == "inverse-time":
+        factor = 1 / (1 + step / recipe.decay_steps)
+    else:
+        factor = 1.0
+    if recipe.halve_after_epoch and step >= recipe.halve_after_epoch * steps_per_epoch:
+        factor /= 2
+    return max(recipe.learning_rate * factor, recipe.min_learning_rate)
+
+
+def update_average(
+    average: Mapping[str, Tensor], current: Mapping[str, Tensor], decay: float, step: int
+) -> None:
+    """average ← d · average + (1 − d) · current, with d = min(decay, (1 + step) / (10 + step)).
+
+    The smaller d of the first steps lets a short run forget its random start.
+    """
+    share = 1 - min(decay, (1 + step) / (10 + step))
+    for name, tensor in average.items():
+        if tensor.is_floating_point():
+            tensor.lerp_(current[name], share)
+        else:
+            tensor.copy_(current[name])

@@ -1,0 +1,114 @@
+"""From a recipe and data to a model and the record of what will be done."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchcaps.checkpoint import Run
+from torchcaps.data import Data, Split
+from torchcaps.data.messages import notice, some, warn
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier, create_model
+from torchcaps.models.registry import option_names
+from torchcaps.ops.backends import Backend
+from torchcaps.training import seeds
+from torchcaps.training.batches import epoch_rows
+from torchcaps.training.finetuning import Origin
+from torchcaps.training.recipe import Recipe, parse
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A fresh model, the data with its validation split, and the recipe fitted to that data."""
+
+    model: Classifier
+    data: Data
+    train: Split
+    recipe: Recipe
+
+
+def make_plan(
+    name: str,
+    data: Data,
+    recipe: Recipe,
+    *,
+    seed: int,
+    backend: Backend,
+    origin: Origin | None,
+    previous: Run | None,
+) -> Plan:
+    """Makes every choice, or takes them all from the `previous` run that is being resumed."""
+    if previous is not None:
+        try:
+            recipe = parse(Recipe, previous.training["recipe"])
+        except TorchcapsError as error:
+            raise TorchcapsError(
+                f"the recipe of {previous.path} is damaged or needs a newer torchcaps: {error}"
+            ) from error
+    data = data.with_validation(recipe.validation, seed=seed, limit=recipe.validation_limit)
+    assert data.train is not None
+    if previous is None:
+        recipe = recipe.fitted(len(epoch_rows(data.train.labels, recipe.balance)))
+    options = previous.options if previous else _options(name, data, recipe, origin)
+    seeds.seed_defaults(torch.device("cpu"), seed, "weights")
+    model = create_model(name, backend=backend, **options)
+    model.class_names = list(data.class_names)
+    model.preprocess, model.multi_label = data.preprocessing, data.multi_label
+    if origin is not None:
+        origin.copy_into(model)
+    return Plan(model, data, data.train, recipe)
+
+
+def _options(name: str, data: Data, recipe: Recipe, origin: Origin | None) -> dict[str, Any]:
+    options = (origin.options(data) if origin else {}) | recipe.options
+    if "multi_label" in option_names(name):
+        options["multi_label"] = data.multi_label
+    return options | {"input_shape": data.preprocessing.shape, "num_classes": len(data.class_names)}
+
+
+def check_trainable(data: Data) -> None:
+    if data.train is None or len(data.train) == 0:
+        raise TorchcapsError(f"{data.source} has no training images")
+    if len(data.class_names) < 2 and not data.multi_label:
+        raise TorchcapsError(
+            f"{data.source} has only the class {some(data.class_names)}: training needs two or more"
+        )
+
+
+def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
+    """Tells the user what was chosen."""
+    model, data, recipe = plan.model, plan.data, plan.recipe
+    notice(
+        "Data: %s training and %s validation images of %s in %d classes%s.",
+        f"{len(plan.train):,}",
+        f"{len(data.validation or ()):,}",
+        "×".join(map(str, data.preprocessing.shape)),
+        len(data.class_names),
+        ", several labels for an image" * data.multi_label,
+    )
+    if (count := len(epoch_rows(plan.train.labels, recipe.balance))) > len(plan.train):
+        notice("Rare classes are repeated, which makes an epoch %s images.", f"{count:,}")
+    if data.validation is None and recipe.validation:
+        warn("no image can be spared for validation, so the last epoch's weights are kept")
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    notice("Model: %s with %s parameters.", model.name, f"{parameters:,}")
+    if adaptations := model.config.adaptations():
+        notice("Adapted to this data: %s.", "; ".join(adaptations))
+    notice(
+        "Training: %d epoch%s in batches of %d at a rate of %.3g, in %s on %s%s.",
+        recipe.epochs,
+        "s" * (recipe.epochs != 1),
+        recipe.batch_size,
+        recipe.learning_rate,
+        machine["precision"],
+        machine["device"],
+        f", in {machine['world_size']} processes" * (machine["world_size"] > 1),
+    )
+
+
+def as_json(value: Any) -> Any:
+    """The value as it comes back from a record: tuples as lists, NumPy's numbers as Python's."""
+    return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__repr__)()))

@@ -1,0 +1,97 @@
+"""The processes that train together, of which there may be just one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchcaps.checkpoint.device import choose_device
+from torchcaps.errors import TorchcapsError
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Processes:
+    """This process's place among them. The first, of rank 0, does all the writing."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int) -> slice:
+        """This process's part of `count` things. Parts differ by at most one; the first is full."""
+        start, stop = (-(-count * rank // self.size) for rank in (self.rank, self.rank + 1))
+        return slice(start, stop)
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        """Adds the tensor up over all processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_first(self, work: Callable[[], _Result]) -> _Result:
+        """Does the work in the first process, and gives all its result or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                outcome[0] = work()
+            except TorchcapsError as error:
+                outcome[1] = str(error)
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise TorchcapsError(outcome[1])
+        return outcome[0]
+
+    def wrapped(self, model: nn.Module) -> nn.Module:
+        """The model, with its gradients averaged over the processes."""
+        if self.size == 1:
+            return model
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def copy_buffers(self, model: nn.Module) -> None:
+        """Gives every process the first one's batch-norm statistics, which are the ones saved."""
+        for buffer in model.buffers() if self.size > 1 else ():
+            dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def joined(device: str | torch.device) -> Iterator[Processes]:
+    """Joins the group that torchrun describes or that the caller has made, if there is one."""
+    made_by_caller = dist.is_available() and dist.is_initialized()
+    launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE") or 1) > 1
+    chosen = choose_device(device)
+    if chosen.type == "mps" and device == "auto" and (made_by_caller or launched):
+        chosen = torch.device("cpu")  # Processes cannot exchange tensors on Apple's GPUs.
+    if chosen.type in ("cuda", "xpu") and chosen.index is None:
+        index = os.environ.get("LOCAL_RANK") or torch.accelerator.current_device_index()
+        chosen = choose_device(f"{chosen.type}:{index}")
+    with torch.accelerator.device_index(chosen.index if chosen.type in ("cuda", "xpu") else None):
+        if made_by_caller:
+            yield Processes(chosen, dist.get_rank(), dist.get_world_size())
+        elif launched:
+            dist.init_process_group(dist.get_default_backend_for_device(chosen))
+            try:
+                yield Processes(chosen, dist.get_rank(), dist.get_world_size())
+            except RuntimeError as error:
+                if "by peer" not in str(error):  # How gloo reports a connection that has ended.
+                    raise
+                raise TorchcapsError(
+                    "another process has stopped; the same command with --resume continues the run"
+                ) from error
+            finally:
+                dist.destroy_process_group()
+        else:
+            yield Processes(chosen)

@@ -1,0 +1,61 @@
+"""Progress on standard error: a bar in a terminal, an occasional line in a log."""
+
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+_SECONDS_BEFORE_BAR = 0.5
+_SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressBar:
+    """Counts images, and shows their rate and the time left."""
+
+    def __init__(self, title: str, total: int, *, done: int = 0, shown: bool = True) -> None:
+        self.title = title
+        self._total, self._done, self._done_before = total, done, done
+        self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[pace]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=shown,
+        )
+        self._task = self._bar.add_task(title, total=total, pace="")
+        self._started = self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        now = time.monotonic()
+        if not self._console.is_interactive:
+            if now - self._last_line >= _SECONDS_BETWEEN_LINES:
+                self.say(f"{self.title}: {self._done / self._total:.0%} of all, {self.pace()}")
+        elif now - self._started >= _SECONDS_BEFORE_BAR:
+            fields = {"description": self.title, "completed": self._done, "pace": self.pace()}
+            self._bar.update(self._task, **fields)  # type: ignore[arg-type]
+            self._bar.start()
+
+    def pace(self) -> str:
+        rate = max(self._done - self._done_before, 1) / max(time.monotonic() - self._started, 1e-6)
+        left = timedelta(seconds=round((self._total - self._done) / rate))
+        return f"{rate:,.0f} images/s, {left} left"
+
+    def say(self, line: str) -> None:
+        """Prints a line that stays."""
+        self._console.print(line, soft_wrap=True, emoji=False)
+        self._last_line = time.monotonic()

@@ -1,0 +1,85 @@
+"""Recipes as TOML: a base, a file, the file's table for one model, then the overrides."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+from torchcaps.checkpoint.files import PathLike, read_text
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import list_models
+from torchcaps.models.registry import option_names
+from torchcaps.training.recipe import Recipe, as_table, parse, unknown
+
+_FROM_DATA = ("input_shape", "num_classes", "multi_label")
+
+
+def read_recipe(recipe: PathLike, model: str, overrides: Mapping[str, Any]) -> Recipe:
+    """A shipped recipe or a file, as it applies to one model."""
+    option_names(model)
+    _check(overrides, model)
+    layers = [*_layers(own_recipe(recipe) or _shipped(str(recipe)), model, recipe), overrides]
+    settings: dict[str, Any] = {}
+    for layer in layers:
+        # A batch size that is asked for stays, unless the same place allows smaller ones.
+        settings = merged(settings, {"min_steps": 0} if "batch_size" in layer else {})
+        settings = merged(settings, layer)
+    return parse(Recipe, settings)
+
+
+def own_recipe(recipe: PathLike) -> dict[str, Any] | None:
+    """The content of a user's file, or None if there is no such file."""
+    if not os.path.isfile(recipe):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        return None
+    try:
+        return {"base": "default", **tomllib.loads(read_text(Path(recipe)))}
+    except tomllib.TOMLDecodeError as error:
+        raise TorchcapsError(f"the recipe {recipe} is not valid TOML: {error}") from error
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`over` laid on `under`, table by table. A key `a.b` stands for `b` in the table `a`."""
+    result = dict(under)
+    for key, value in over.items():
+        name, dot, rest = str(key).partition(".")
+        value = {rest: value} if dot else value
+        if isinstance(value, Mapping):
+            below = result.get(name)
+            value = merged(below if isinstance(below, Mapping) else {}, value)
+        result[name] = value
+    return result
+
+
+def _shipped(name: str) -> dict[str, Any]:
+    folder = package_files(__package__) / "recipes"
+    names = sorted(file.name.removesuffix(".toml") for file in folder.iterdir())
+    if name not in names:
+        raise TorchcapsError(f"the recipe {name!r} is neither a file nor one of {', '.join(names)}")
+    return tomllib.loads((folder / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def _layers(content: Mapping[str, Any], model: str, name: object) -> list[Mapping[str, Any]]:
+    common = dict(content)
+    base = str(common.pop("base", "default"))
+    try:
+        below = [] if base == "none" else _layers(_shipped(base), model, base)
+        tables = as_table("models", common.pop("models", {}))
+        _check(common, model)
+        for other, table in tables.items():
+            if other not in list_models():
+                raise unknown("model", other, list_models())
+            _check(as_table(f"models.{other}", table), other)
+    except TorchcapsError as error:
+        raise TorchcapsError(f"in the recipe {name}: {error}") from error
+    return [*below, merged(common, tables.get(model, {}))]
+
+
+def _check(table: Mapping[str, Any], model: str) -> None:
+    known = [name for name in option_names(model) if name not in _FROM_DATA]
+    for name in parse(Recipe, table).options:
+        if name in _FROM_DATA:
+            raise TorchcapsError(f"{name} comes from the data, and cannot be set as a model option")
+        if name not in known:
+            raise unknown(f"{model} option", name, known)

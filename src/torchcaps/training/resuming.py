@@ -1,0 +1,88 @@
+"""Whether a folder may be trained into, and whether a command continues the run in it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchcaps.checkpoint import Run, files
+from torchcaps.checkpoint.folder import holds_run
+from torchcaps.checkpoint.record import read_record
+from torchcaps.data.messages import warn
+from torchcaps.errors import TorchcapsError
+
+
+def run_to_resume(
+    folder: Path,
+    request: Mapping[str, Any],
+    fingerprint: str | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> Run | None:
+    """The run in the folder if it is to be continued; None if training starts afresh.
+
+    With both flags, a run of the same command is continued and any other is replaced: a command
+    with `overwrite` may have been stopped before or after it replaced the old run.
+
+    Args:
+        folder: The run folder, which need not exist.
+        request: What was asked for. What that led to is not compared, as defaults may change.
+        fingerprint: That of the data, once it is known.
+        resume: Whether the run may be continued.
+        overwrite: Whether the run may be replaced.
+    """
+    with files.writing(folder):
+        if not holds_run(folder) or (overwrite and not resume):
+            return None
+    if not resume:
+        raise TorchcapsError(
+            f"{folder} already holds a run: continue it with --resume, replace it with "
+            "--overwrite, or choose another --out"
+        )
+    run = read_record(folder)
+    objection = _objection(run, request, fingerprint)
+    if objection and not overwrite:
+        raise TorchcapsError(f"{folder} {objection}. --init starts a new run from its weights.")
+    return None if objection else run
+
+
+def _objection(run: Run, request: Mapping[str, Any], fingerprint: str | None) -> str | None:
+    tables = ("request", "recipe", "data", "machine")
+    if not all(isinstance(run.training.get(key), dict) for key in tables):
+        return "has no training to resume"
+    if changes := _changes(run.training["request"], request):
+        return f"resumes only with the command that started it, but {changes}"
+    data = run.training["data"]
+    if fingerprint not in (None, data.get("fingerprint")):
+        return (
+            f"was started on other data: these images, labels or data options are not those that "
+            f"{data.get('source')} had"
+        )
+    return None
+
+
+def warn_of_other_machine(run: Run, machine: Mapping[str, Any]) -> None:
+    if changes := _changes(run.training["machine"], machine):
+        warn(f"the weights may differ slightly from an uninterrupted run's: {changes}")
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    then, now = _flat(then), _flat(now)
+
+    def shown(value: object) -> str:
+        return "not given" if value is None else str(value)
+
+    return "; ".join(
+        f"{key} was {shown(then.get(key))} and is {shown(now.get(key))}"
+        for key in {**then, **now}
+        if then.get(key) != now.get(key)
+    )
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

@@ -1,0 +1,49 @@
+"""Running a model without training it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from torchcaps.checkpoint import load
+from torchcaps.checkpoint.device import choose_device
+from torchcaps.checkpoint.files import PathLike
+from torchcaps.data import Preprocessing
+from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier
+
+
+@contextmanager
+def evaluating(model: Classifier) -> Iterator[None]:
+    """Evaluation mode without gradients; afterwards every layer has its former mode."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def opened(
+    run: PathLike | Classifier, device: str | torch.device
+) -> tuple[Classifier, Preprocessing, torch.device]:
+    """The model of a run folder, or a model where it is; its preprocessing; and its device."""
+    model = run if isinstance(run, Classifier) else load(run, device=device)
+    place = next(model.parameters()).device
+    if str(device) != "auto" and choose_device(device).type != place.type:
+        raise TorchcapsError(f"the model is on {place}: move it with model.to({str(device)!r})")
+    model.multi_label = getattr(model, "multi_label", False)
+    preprocess = model.preprocess or Preprocessing(model.config.input_shape)
+    if not isinstance(preprocess, Preprocessing):
+        raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
+    return model, preprocess, place
+
+
+def finite(scores: Tensor) -> Tensor:
+    """The scores as float32 on the CPU, if they are numbers."""
+    if not scores.isfinite().all():
+        raise TorchcapsError("the model's scores are NaN: its weights are damaged or diverged")
+    return scores.float().cpu()

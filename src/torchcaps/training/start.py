@@ -1,0 +1,206 @@
+"""`train`: from settings to a finished run folder."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchcaps.checkpoint import Run, files, read_run
+from torchcaps.checkpoint.folder import locked, remove
+from torchcaps.checkpoint.record import read_record, record_text
+from torchcaps.data import load_data
+from torchcaps.data.messages import notice
+from torchcaps.errors import TorchcapsError
+from torchcaps.ops.backends import BACKENDS, Backend
+from torchcaps.training import resuming, seeds
+from torchcaps.training.batches import Batches
+from torchcaps.training.finetuning import Origin
+from torchcaps.training.keeper import Keeper
+from torchcaps.training.learner import Learner
+from torchcaps.training.loop import Loop
+from torchcaps.training.plan import Plan, announce, as_json, check_trainable, make_plan
+from torchcaps.training.precision import choose_precision
+from torchcaps.training.processes import Processes, joined
+from torchcaps.training.recipe import as_table, checked_number, unknown
+from torchcaps.training.recipe_files import merged, own_recipe, read_recipe
+
+
+def train(
+    model: str | None = None,
+    data: Any = "mnist-sample",
+    *,
+    out: files.PathLike,
+    recipe: files.PathLike = "default",
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    data_options: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    init: files.PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    backend: Backend = "auto",
+    checkpoint_seconds: float = 60.0,
+    progress: bool = True,
+) -> Run:
+    """Trains a network and writes a run folder. Under torchrun, every process calls it.
+
+    A validation split picks the weights that are kept; the test split has no say. The caller's
+    random state is left as it was.
+
+    Args:
+        model: "capsnet", "ar-capsnet" or "cnn". By default that of `init`, else "capsnet".
+        data: Anything that `torchcaps.data.load_data` reads: a name, a path, a pair
+            (images, labels), a torch `Dataset`, or a dict of splits.
+        out: The run folder.
+        recipe: "default", "paper" or a TOML file.
+        epochs: In place of the recipe's.
+        batch_size: In place of the recipe's; over all processes together.
+        learning_rate: In place of the recipe's.
+        settings: Any other keys of the recipe, such as `{"augmentation.flip": True}`.
+        options: Keywords for `create_model`, such as `{"decoder": False}`.
+        data_options: Keywords for `load_data`, such as `{"image_size": 64}`.
+        seed: Decides the first weights, the validation split and every later draw.
+        init: A run to take the weights from. The new data may have other classes.
+        resume: Whether to continue the run in `out`, if there is one.
+        overwrite: Whether to replace the run in `out`, if there is one that is not resumed.
+        device: "auto" takes an accelerator if there is one.
+        precision: "float32", "bfloat16" or "float16"; "auto" takes the fastest that is safe.
+        backend: "auto", "reference", "cpu" or "triton".
+        checkpoint_seconds: The longest time between checkpoints.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The run, with the metrics of each epoch. `torchcaps.load(out)` gives its model.
+
+    Raises:
+        TorchcapsError: A setting, the data or the folder cannot be used, or training diverged.
+        KeyboardInterrupt: After Ctrl-C, once the run has been saved for `resume`.
+
+    Examples:
+        >>> import tempfile
+        >>> images, labels = torch.rand(40, 1, 12, 12), torch.arange(40) % 2
+        >>> images[labels == 1] *= 0.2
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     run = train("cnn", (images, labels), out=folder, epochs=8, progress=False,
+        ...                 options={"stem_channels": 4})
+        >>> run.class_names, len(run.metrics)
+        (('0', '1'), 8)
+    """
+    folder = Path(out)
+    seed = checked_number("seed", seed, True, at_least=0)
+    checked_number("checkpoint_seconds", checkpoint_seconds, False, at_least=0)
+    if backend not in BACKENDS:
+        raise unknown("back end", backend, BACKENDS)
+    origin = None if init is None else Origin(read_record(init))
+    name = _model_name(model, origin, folder)
+    flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    overrides = merged(
+        merged({}, as_table("settings", settings or {})),
+        {key: value for key, value in {**flags, "options": options}.items() if value is not None},
+    )
+    chosen = read_recipe(recipe, name, overrides)
+    request = {"model": name, "recipe": own_recipe(recipe) or str(recipe), "seed": seed}
+    request = as_json(request | overrides | {"init": origin and origin.fingerprint()})
+
+    with joined(device) as processes, seeds.borrowed(processes.device), ExitStack() as stack:
+        look = partial(resuming.run_to_resume, folder, request, resume=resume, overwrite=overwrite)
+        machine = _machine(processes, precision, backend)
+        processes.on_first(lambda: look(None))  # Before the data is read, which can take minutes.
+        keywords = as_table("data_options", data_options or {})
+        loaded = origin.load_data(data, keywords) if origin else load_data(data, **keywords)
+        check_trainable(loaded)
+        fingerprint = loaded.fingerprint()
+        if processes.on_first(lambda: fingerprint) != fingerprint:
+            raise TorchcapsError(f"{loaded.source} differs from the first process's data")
+        processes.on_first(lambda: stack.enter_context(locked(folder)))
+        previous = processes.on_first(lambda: look(fingerprint))
+        if previous is not None and previous.training.get("finished"):
+            processes.on_first(lambda: _confirm_finished(folder))
+            return processes.on_first(lambda: read_run(folder))
+
+        plan = make_plan(
+            name, loaded, chosen, seed=seed, backend=backend, origin=origin, previous=previous
+        )
+        origin = None  # Frees its weights.
+        training = {
+            "finished": False,
+            "kept_epoch": None,
+            "seed": seed,
+            "init": None if init is None else str(init),
+            "recipe": as_json(asdict(plan.recipe)),
+            "data": _describe_data(plan, fingerprint),
+            "machine": machine,
+            "request": request,
+        }
+        learner = Learner(plan.model, plan.recipe, seed, machine["precision"], processes)
+        batches = Batches(plan.train, plan.recipe, seed, processes)
+        if processes.is_first:
+            announce(plan, machine)
+        if previous is None:
+            processes.on_first(lambda: _begin(folder, record_text(plan.model, training)))
+        keeper = Keeper(folder, learner, checkpoint_seconds)
+        loop = Loop(learner, plan.data, batches, keeper)
+        if previous is not None and loop.position.step and processes.is_first:
+            notice("Resuming after step %d.", loop.position.step)
+            resuming.warn_of_other_machine(previous, machine)
+        loop.run(
+            progress,
+            lambda: keeper.finish(training | {"finished": True, "kept_epoch": loop.kept_epoch}),
+        )
+        return processes.on_first(lambda: read_run(folder))
+
+
+def _model_name(model: str | None, origin: Origin | None, folder: Path) -> str:
+    if not isinstance(model, str | None):
+        raise TorchcapsError(
+            f"model: expected a name such as 'capsnet', received a {type(model).__name__}. To "
+            "start from a model's weights, `save` it and pass the folder as `init`."
+        )
+    if origin is None:
+        return "capsnet" if model is None else model
+    if model not in (None, origin.run.model):
+        raise TorchcapsError(f"{origin.run.path} holds a {origin.run.model}, not a {model}")
+    if folder.resolve() == origin.run.path.resolve():
+        raise TorchcapsError(f"{folder} is the run to start from: choose another --out")
+    return origin.run.model
+
+
+def _machine(processes: Processes, precision: str, backend: str) -> dict[str, Any]:
+    """What the last bits of the weights depend on."""
+    return {
+        "device": processes.device.type,
+        "precision": choose_precision(precision, processes.device),
+        "backend": backend,
+        "threads": torch.get_num_threads(),
+        "world_size": processes.size,
+        "torch": str(torch.__version__),
+    }
+
+
+def _describe_data(plan: Plan, fingerprint: str) -> dict[str, Any]:
+    return {
+        "source": plan.data.source,
+        "fingerprint": fingerprint,
+        "train": len(plan.train),
+        "validation": len(plan.data.validation or ()),
+    }
+
+
+def _begin(folder: Path, record: str) -> None:
+    remove(folder)
+    files.write_text(folder / files.RECORD, record)
+
+
+def _confirm_finished(folder: Path) -> None:
+    files.read_tensors(folder / files.WEIGHTS)
+    remove(folder, files.STATE)
+    notice("%s has already finished.", folder)

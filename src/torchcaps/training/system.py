@@ -1,0 +1,34 @@
+"""`info`: what is installed, and what can run here."""
+
+import platform
+from typing import Any
+
+import torch
+
+import torchcaps
+from torchcaps.checkpoint.device import choose_device
+from torchcaps.ops import backends
+from torchcaps.training.precision import choose_precision
+
+
+def info() -> dict[str, Any]:
+    """Versions, the device and precision that "auto" takes, and the back ends.
+
+    Each back end has `available` and, if it is missing, a `reason`; "cpu" also has its
+    `instruction_set`.
+
+    Examples:
+        >>> info()["backends"]["reference"]["available"]
+        True
+    """
+    device = choose_device("auto")
+    return {
+        "torchcaps": torchcaps.__version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "threads": torch.get_num_threads(),
+        "device": str(device),
+        "precision": choose_precision("auto", device),
+        "backends": backends.describe_backends(),
+    }

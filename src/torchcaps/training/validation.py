@@ -1,0 +1,82 @@
+"""Judging an epoch, and choosing among epochs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcaps.data import Data, Split
+from torchcaps.models import capsule_loss
+from torchcaps.training import health
+from torchcaps.training.batches import sent
+from torchcaps.training.learner import Learner
+from torchcaps.training.metrics import measure
+from torchcaps.training.precision import computing_in
+from torchcaps.training.scoring import evaluating
+
+_FEWEST_TO_JUDGE = 8
+_PROBE_IMAGES = 32
+
+
+class Verdict(NamedTuple):
+    figures: dict[str, Any]  # For the epoch's line of metrics.
+    finite: bool = True
+    collapse: str | None = None
+    at_chance: bool = False
+
+
+def judge(learner: Learner, data: Data) -> Verdict:
+    """Scores the validation split. If it is tiny or absent, training images show any collapse."""
+    assert data.train is not None
+    learner.processes.copy_buffers(learner.result)
+    figures: dict[str, Any] = {}
+    scores, at_chance = torch.empty(0), False
+    if data.validation is not None:
+        scores, loss = _scores(learner, data.validation)
+        if not scores.isfinite().all() or not loss.isfinite():
+            return Verdict({}, finite=False)
+        measured = measure(scores, data.validation.labels, data.class_names)
+        figures = {"validation_loss": loss.item()} | {
+            f"validation_{name}": value
+            for name, value in measured.items()
+            if not isinstance(value, dict | list)
+        }
+        if not data.multi_label:
+            at_chance = health.is_chance(measured["balanced_accuracy"], data.validation.labels)
+    if len(scores) < _FEWEST_TO_JUDGE:
+        spaced = slice(None, None, max(1, len(data.train) // _PROBE_IMAGES))
+        scores, at_chance = _scores(learner, data.train.subset(spaced))[0], False
+    return Verdict(figures, bool(scores.isfinite().all()), health.collapse(scores), at_chance)
+
+
+def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
+    """All scores and the mean loss without reconstruction; each process scores its share."""
+    processes, model = learner.processes, learner.result
+    device, mine = processes.device, processes.share(len(split))
+    scores = torch.zeros(len(split), model.config.num_classes, device=device)
+    loss, start = torch.zeros((), device=device), mine.start
+    with evaluating(model), computing_in(learner.precision, device):
+        for images, labels in split.subset(mine).batches(learner.recipe.batch_size):
+            images, labels = sent(images, device), sent(labels, device)
+            out = model(images)
+            loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
+            scores[start : start + len(images)] = out.scores
+            start += len(images)
+    return processes.summed(scores).cpu(), processes.summed(loss).cpu() / len(split)
+
+
+def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:
+    """The epoch whose weights are kept: never a collapsed one over a sound one.
+
+    Every class has the same say, so a model gains nothing by ignoring a rare one. Of equals, the
+    later epoch wins.
+    """
+
+    def standing(line: Mapping[str, Any]) -> tuple[bool, float, int]:
+        score = line.get(
+            "validation_balanced_accuracy", line.get("validation_mean_average_precision")
+        )
+        return not line["collapsed"], (score or 0.0) if keep == "best" else 0.0, line["epoch"]
+
+    return max(metrics, key=standing)["epoch"] if metrics else None
