@@ -19,6 +19,7 @@ class Classifier(nn.Module):
         name: The name that `create_model` knows it by.
         config: Its options, with every automatic choice filled in.
         class_names: The name of each score.
+        multi_label: Whether an image may hold several classes.
         preprocess: For a loaded run, turns a PIL image into the tensor [C, H, W] that the model
             expects; otherwise None.
         decoder: The decoder, or None.
@@ -31,6 +32,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.config = config
         self.class_names = [str(index) for index in range(config.num_classes)]
+        self.multi_label = False
         self.preprocess: Callable[..., Tensor] | None = None
 
     def forward(

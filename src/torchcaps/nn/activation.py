@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from torchcaps.nn.backend import BackendLayer
-from torchcaps.ops.attention_layer import reference
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
+from torchcaps.ops.convolution import convolve
+from torchcaps.ops.convolution.reference import Activation
+from torchcaps.ops.precision import without_autocast
 
 
 def glorot_(weight: Tensor, fan_in: int, fan_out: int) -> None:
@@ -60,8 +62,25 @@ class CapsuleActivation(BackendLayer):
         if residual is not None:
             check_alike("residual", residual, s)
             check_shape("residual", residual, s.shape)
-        z = reference.affine(s, self.weight, self.bias)
-        return self.function(z if residual is None else z + residual)
+        if residual is None and self.function is torch.tanh:
+            return self._affine(s, "tanh")
+        return self.function(self._preactivation(s, residual))
+
+    def _preactivation(self, s: Tensor, residual: Tensor | None) -> Tensor:
+        z = self._affine(s, "none")
+        return z if residual is None else z + residual
+
+    def _affine(self, s: Tensor, activation: Activation) -> Tensor:
+        """A separate matrix for each channel is a grouped 1×1 convolution."""
+        N, D = self.bias.shape
+        weight, bias = self.weight.reshape(N * D, D, 1, 1), self.bias.flatten()
+        # It is cheap, so it keeps the precision of `s`: class scores come out in float32.
+        with without_autocast(s):
+            maps = s.reshape(-1, 1, 1, N * D).movedim(-1, 1)
+            z = convolve(
+                maps, weight, bias, (1, 1), ((0, 0), (0, 0)), N, activation, backend=self.backend
+            )
+        return z.movedim(1, -1).reshape(s.shape)
 
     def extra_repr(self) -> str:
         return f"{self.bias.shape[0]}, {self.bias.shape[1]}"

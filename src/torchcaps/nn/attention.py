@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchcaps.nn.activation import CapsuleActivation, glorot_
 from torchcaps.nn.backend import BackendLayer
 from torchcaps.nn.window import PaddingRule, Size, Window
 from torchcaps.ops import attention_routing
-from torchcaps.ops.attention_layer import reference
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
+from torchcaps.ops.convolution import convolve
+from torchcaps.ops.dropout import dropout
 
 
 class AttentionTrace(NamedTuple):
@@ -103,24 +103,34 @@ class ConvAttentionCapsules(BackendLayer):
         self, u: Tensor, *, return_couplings: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns the output capsules, and the couplings [B, *size', N, M] if asked for."""
-        trace = self._trace(u)
-        return (trace.capsules, trace.couplings) if return_couplings else trace.capsules
+        s, couplings = self._route(u)
+        capsules = self.activation(s, u if self.residual else None)
+        return (capsules, couplings) if return_couplings else capsules
 
     def _trace(self, u: Tensor) -> AttentionTrace:
+        s, couplings = self._route(u)
+        z = self.activation._preactivation(s, u if self.residual else None)
+        return AttentionTrace(self.activation.function(z), z, couplings)
+
+    def _route(self, u: Tensor) -> tuple[Tensor, Tensor]:
         self._check(u)
-        votes = reference.transform(
-            F.dropout(u, self.dropout, self.training),
-            self.transform_weight,
-            self.transform_bias,
+        M, N, D = self.transform_bias.shape
+        kept = dropout(u, self.dropout, backend=self.backend) if self.training else u
+        # One group for each input channel. With channels last, all the reshaping is free.
+        maps = convolve(
+            kept.flatten(-2).movedim(-1, 1),
+            self.transform_weight.flatten(0, 2),
+            self.transform_bias.flatten(),
             self.window.stride,
             self.window.padding(u.shape[1:-2]),
+            groups=M,
+            backend=self.backend,
         )
+        votes = maps.movedim(1, -1).unflatten(-1, (M, N, D)).transpose(-3, -2)
         s, couplings = attention_routing(
             votes, self.attention_weight, return_couplings=True, backend=self.backend
         )
-        z = reference.affine(s, self.activation.weight, self.activation.bias)
-        z = z + u if self.residual else z
-        return AttentionTrace(self.activation.function(z), z, couplings)
+        return s, couplings
 
     def _check(self, u: Tensor, size: Sequence[int] | None = None) -> None:
         M, _, _, K = self.transform_weight.shape[:4]

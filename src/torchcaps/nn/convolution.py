@@ -8,6 +8,8 @@ from torchcaps.nn.window import Window
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
 from torchcaps.ops.convolution import convolve
+from torchcaps.ops.convolution.reference import Activation
+from torchcaps.ops.normalisation import batch_norm_relu
 
 
 class Convolution(BackendLayer):
@@ -37,8 +39,9 @@ class Convolution(BackendLayer):
         check_alike("input", x, self.weight)
         check_shape("input", x, ("B", self.weight.shape[1], *self.window.axes))
         stride, padding = self.window.stride, self.window.padding(x.shape[2:])
+        activation: Activation = "relu" if self.relu else "none"
         return convolve(
-            x, self.weight, self.bias, stride, padding, relu=self.relu, backend=self.backend
+            x, self.weight, self.bias, stride, padding, 1, activation, backend=self.backend
         )
 
     def extra_repr(self) -> str:
@@ -54,4 +57,4 @@ class NormalisedConvolution(BackendLayer):
         self.norm = nn.BatchNorm2d(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.convolution(x)).relu()
+        return batch_norm_relu(self.convolution(x), self.norm, backend=self.backend)

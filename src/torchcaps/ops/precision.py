@@ -29,3 +29,11 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     if autocast_is_on(tensor) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(tensor.device.type)
     return tensor.dtype
+
+
+def has_fast_bfloat16(device: torch.device | str) -> bool:
+    """Whether the device has bfloat16 instructions. Emulated, it is slower than float32."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

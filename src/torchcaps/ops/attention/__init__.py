@@ -2,10 +2,11 @@
 
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
-from torchcaps.ops.attention import reference
-from torchcaps.ops.backends import Backend, accepts, check_backend
+from torchcaps.ops.attention import cpu, reference, triton
+from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_alike, check_floating, check_shape
 from torchcaps.ops.precision import autocast_is_on, widened, without_autocast
 
@@ -39,7 +40,6 @@ def attention_routing(
         The sums s [..., N, D], and the couplings if asked for.
 
     Examples:
-        >>> import torch
         >>> votes = torch.tensor([[[1.0, 0.0], [0.0, 1.0]]])
         >>> attention_routing(votes, torch.zeros(1, 2, 2, 2))
         tensor([[0.5000, 0.5000]])
@@ -54,10 +54,16 @@ def attention_routing(
         raise ValueError(f"votes: expected N, M and D of at least 1, received {list(votes.shape)}")
     dtype = widened(weight).dtype if autocast_is_on(votes) else votes.dtype
     with without_autocast(votes):
-        s, couplings = _route(widened(votes), widened(weight), backend)
+        # The CPU kernel reads bfloat16 votes as they are; they are the layer's largest tensor.
+        stored = votes if votes.dtype == torch.bfloat16 else widened(votes)
+        if cpu_accepts(backend, stored, weight):
+            s, couplings = cpu.route(stored, widened(weight))
+        else:
+            s, couplings = _route(widened(votes), widened(weight), backend)
     return (s.to(dtype), couplings.to(dtype)) if return_couplings else s.to(dtype)
 
 
 def _route(votes: Tensor, weight: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-    accepts("triton", backend, "there is no Triton kernel for attention routing")
+    if accepts("triton", backend, triton.objection(votes, weight, backend)):
+        return triton.route(votes, weight)
     return reference.route(votes, weight)

@@ -1,12 +1,14 @@
 """Convolutions over 1, 2 or 3 axes, by torch's own direct form."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
 # For each spatial axis, the zeros added before and after it.
 Padding = tuple[tuple[int, int], ...]
+Activation = Literal["none", "relu", "tanh"]
 
 
 def same_padding(sizes: Sequence[int], kernel: Sequence[int], stride: Sequence[int]) -> Padding:
@@ -25,7 +27,7 @@ def convolve(
     stride: tuple[int, ...],
     padding: Padding,
     groups: int = 1,
-    relu: bool = False,
+    activation: Activation = "none",
 ) -> Tensor:
     """Convolves x [B, C, *size] with weight [C out, C / groups, *kernel]."""
     both_ends = tuple(min(pair) for pair in padding)
@@ -33,4 +35,4 @@ def convolve(
         x = F.pad(x, [amount - min(pair) for pair in reversed(padding) for amount in pair])
     direct = (F.conv1d, F.conv2d, F.conv3d)[len(stride) - 1]
     y = direct(x, weight, bias, stride, both_ends, 1, groups)
-    return y.relu() if relu else y
+    return y.relu() if activation == "relu" else y.tanh() if activation == "tanh" else y

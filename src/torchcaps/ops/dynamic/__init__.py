@@ -5,7 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from torchcaps.ops.backends import Backend, accepts, check_backend
+from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import (
     check_alike,
     check_counts,
@@ -14,7 +14,7 @@ from torchcaps.ops.checks import (
     check_shape,
     check_tensor,
 )
-from torchcaps.ops.dynamic import reference
+from torchcaps.ops.dynamic import cpu, reference, triton
 from torchcaps.ops.precision import autocast_is_on, widened, without_autocast
 
 
@@ -114,7 +114,10 @@ def _route(
     keep_couplings: bool,
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
-    accepts("triton", backend, "there is no Triton kernel for dynamic routing")
+    if accepts("triton", backend, triton.objection(u, weight, bias, backend)):
+        return triton.route(u, weight, bias, iterations, leaky, detach, keep_couplings)
+    if cpu_accepts(backend, u, weight, bias):
+        return cpu.route(u, weight, bias, iterations, leaky, detach, keep_couplings)
     return reference.route(u, weight, bias, iterations, leaky, detach)
 
 

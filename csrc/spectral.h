@@ -1,0 +1,74 @@
+// The spectral convolution, for large kernels and one group.
+//
+// Split by the remainders of row and column, a strided convolution is a sum of unstrided ones with
+// small kernels, one for each "phase". Tiles of those go through the Fourier transform, which leaves
+// one matrix product [rows × phases·inputs] · [phases·inputs × outputs] for each bin. A row is one
+// tile of one image. Transformed weights are made a slice at a time and never outlive the call.
+#pragma once
+
+#include "convolution.h"
+#include "fourier.h"
+
+template <class T>
+struct Spectral : Convolution {
+  static constexpr Index P = PER_WORD<T>;
+  // Channels are taken in chunks; a word pairs channel c with c + CHUNK / 2.
+  static constexpr Index CHUNK = 32, CHUNK_WORDS = CHUNK / P;
+
+  Fourier fourier{tile_h, tile_w};
+  Index bins = fourier.bins, phases = stride_h * stride_w;
+  // The outputs of a tile, along each axis.
+  Index step_h = tile_h - ceil_div(kernel_h, stride_h) + 1, step_w = tile_w - ceil_div(kernel_w, stride_w) + 1;
+  Index tiles_h = ceil_div(out_h, step_h), tiles_w = ceil_div(out_w, step_w), all_rows = batch * tiles_h * tiles_w;
+
+  // Rows are taken in equal blocks, which bounds the scratch memory.
+  Index block_rows(Index bytes_for_each_row) const {
+    Index most = std::clamp<Index>((96 << 20) / bytes_for_each_row, 32, 256);
+    return round_up(ceil_div(all_rows, ceil_div(all_rows, most)), P);
+  }
+
+  // Scattered writes go to every bin at once, so bins must not lie a power of two apart.
+  static Index spaced(Index vectors) { return round_up(vectors, 128 / sizeof(Vec)) + 64 / sizeof(Vec); }
+
+  struct Place {
+    Index image, y, x;  // The tile's first output.
+  };
+  Place place(Index row) const { return {row / (tiles_h * tiles_w), row / tiles_w % tiles_h * step_h, row % tiles_w * step_w}; }
+  Index output_at(Place tile, Index y, Index x) const { return ((tile.image * out_h + tile.y + y) * out_w + tile.x + x) * outputs; }
+
+  // The offset of a tile's element in the input, or −1 in the padding.
+  Index input_at(Place tile, Index phase_y, Index phase_x, Index y, Index x) const {
+    y = (tile.y + y) * stride_h + phase_y - top, x = (tile.x + x) * stride_w + phase_x - left;
+    return y >= 0 && y < height && x >= 0 && x < width ? ((tile.image * height + y) * width + x) * inputs : -1;
+  }
+
+  void analyse_input(Tile& tile, const T* input, Index row, Index phase, Index channel) const {
+    Place at = place(row);
+    Index phase_y = phase / stride_w, phase_x = phase % stride_w;
+    fourier.analyse(tile, row < all_rows && channel < inputs ? tile_h : 0, tile_w, [&](Index y, Index x) {
+      Index offset = input_at(at, phase_y, phase_x, y, x);
+      return offset < 0 ? Vec{} : load(input + offset + channel, inputs - channel);
+    });
+  }
+
+  // One phase's taps: `rows` × `columns` of them, from `first` among the kernel's.
+  struct Taps {
+    Index rows, columns, first;
+  };
+  Taps taps_of(Index phase) const {
+    Index y = phase / stride_w, x = phase % stride_w;
+    return {ceil_div(kernel_h - y, stride_h), ceil_div(kernel_w - x, stride_w), y * kernel_w + x};
+  }
+  Index tap_at(Taps taps, Index y, Index x) const { return taps.first + y * stride_h * kernel_w + x * stride_w; }
+
+  // Writes the bins of P kernels, one for each lane of `kernels` [P][taps], for every phase.
+  template <class Destination>
+  void transform_weights(const Vec* kernels, Tile* tiles, Index bin_stride, Destination destination) const {
+    for (Index phase = 0; phase < phases; phase++) {
+      Taps used = taps_of(phase);
+      for (Index p = 0; p < P; p++)
+        fourier.analyse(tiles[p], used.rows, used.columns, [&](Index y, Index x) { return kernels[p * taps() + tap_at(used, y, x)]; });
+      fourier.expand<T, Role::WEIGHT>(tiles, destination(phase), bin_stride);
+    }
+  }
+};

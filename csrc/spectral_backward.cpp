@@ -1,0 +1,163 @@
+// The spectral convolution's gradients. Each work item owns one vector of input channels, with their
+// phases as the columns of both products, so threads share no sums.
+#include "spectral.h"
+
+namespace {
+
+template <class T>
+struct Pass : Spectral<T> {
+  using S = Spectral<T>;
+  using S::bins, S::CHUNK, S::CHUNK_WORDS, S::fourier, S::inputs, S::outputs, S::P, S::phases, S::spaced;
+  static constexpr Index STRIP = CHUNK;  // Rows of a product that are finished together, while in cache.
+  Gradients<T> t;
+  Index chunks = ceil_div(outputs, CHUNK), out_words = chunks * CHUNK_WORDS;
+  Index block = this->block_rows(2 * bins * out_words * 4);
+  // The bins of the output's gradient are the left operand of both products, in two layouts:
+  // [strip of rows][bin][row][word of outputs] and [chunk of outputs][bin][word of rows][output].
+  Index by_row_stride = spaced(STRIP * out_words / LANES), by_output_stride = spaced(block / P * CHUNK / LANES);
+  Index sums_stride = spaced(STRIP * phases);
+
+  void transform_gradient(Index first, Index rows, Vec* by_row, Vec* by_output) const {
+    constexpr Index VECTORS = CHUNK / LANES;
+    parallel(chunks, [&](Index chunk, Scratch& scratch) {
+      Tile *tiles = scratch.take<Tile>(P * VECTORS), *paired = scratch.take<Tile>(P);
+      Vec* bias_sums = scratch.zeros<Vec>(VECTORS);
+      for (Index row = 0; row < rows; row += P) {
+        for (Index v = 0; v < VECTORS; v++) {
+          Index output = chunk * CHUNK + v * LANES;
+          for (Index p = 0; p < P; p++) {
+            auto at = this->place(first + row + p);
+            Index used_h = row + p < rows && output < outputs ? std::min(this->step_h, this->out_h - at.y) : 0;
+            fourier.analyse(tiles[v * P + p], used_h, std::min(this->step_w, this->out_w - at.x), [&](Index y, Index x) {
+              return this->gradient(t.y, t.grad_y, this->output_at(at, y, x) + output, outputs - output);
+            });
+            bias_sums[v] += tiles[v * P + p].at(0, 0);
+          }
+          Vec* to = by_output + chunk * bins * by_output_stride + row / P * VECTORS + v;
+          fourier.template expand<T, Role::OUTPUT>(tiles + v * P, to, by_output_stride);
+        }
+        for (Index r = row; by_row && r < std::min(row + P, rows); r++) {
+          for (Index v = 0; v < VECTORS / P; v++) {
+            for (Index p = 0; p < P; p++) std::copy_n(tiles[(v + p * VECTORS / P) * P + r - row].values, fourier.h * Tile::STRIDE, paired[p].values);
+            Vec* to = by_row + r / STRIP * bins * by_row_stride + (r % STRIP * out_words + chunk * CHUNK_WORDS) / LANES + v;
+            fourier.template expand<T, Role::OUTPUT>(paired, to, by_row_stride);
+          }
+        }
+      }
+      for (Index v = 0, n = chunk * CHUNK; v < VECTORS && n < outputs; v++, n += LANES)
+        store(t.grad_bias + n, bias_sums[v] + (first ? load(t.grad_bias + n, outputs - n) : Vec{}), outputs - n);
+    });
+  }
+
+  // For every bin, sums[row][phase] = Σ_k left(row, k) · right[k][phase].
+  void multiply_bins(Left left, Index left_stride, Index rows, const Vec* right, Index right_stride, Vec* sums) const {
+    Panels layout{phases, left.depth};
+    for (Index bin = 0; bin < bins; bin++) {
+      const Vec* next = (const Vec*)left.base + left_stride;
+      for (Index p = 0; p < layout.count(); p++) {
+        multiply<T>(left, 0, rows, right + bin * right_stride + layout.start(p), layout.width_of(p),
+                    {sums + bin * sums_stride + p * layout.width, phases}, next);
+      }
+      left.base = next;
+    }
+  }
+
+  void input_gradient(Index first, Index rows, Index channel, const Vec* by_row) const {
+    Scratch scratch;
+    Panels layout{phases, out_words};
+    Index taps = this->taps(), stride = spaced(layout.size());
+    Vec *weights = scratch.take<Vec>(bins * stride), *sums = scratch.take<Vec>(bins * sums_stride), *kernels = scratch.take<Vec>(P * taps);
+    Tile* tiles = scratch.take<Tile>(P);
+    for (Index word = 0; word < out_words; word++) {
+      for (Index p = 0; p < P; p++) {
+        Index n = word / CHUNK_WORDS * CHUNK + p * CHUNK_WORDS + word % CHUNK_WORDS;
+        rows_to_lanes(t.weight + (n * inputs + channel) * taps, taps, n < outputs ? inputs - channel : 0, taps, kernels + p * taps);
+      }
+      this->transform_weights(kernels, tiles, stride, [&](Index phase) { return weights + layout.first(phase) + word * layout.stride(phase); });
+    }
+    const Index *row_offsets = multiples(scratch, STRIP, out_words * 4), *steps = multiples(scratch, out_words, 4);
+    for (Index start = 0; start < rows; start += STRIP) {
+      Index count = std::min(STRIP, rows - start);
+      multiply_bins({by_row + start / STRIP * bins * by_row_stride, row_offsets, steps, out_words}, by_row_stride, count, weights, stride, sums);
+      for (Index row = 0; row < count; row++) {
+        for (Index phase = 0; phase < phases; phase++) {
+          fourier.template synthesise<Role::INPUT>(sums + row * phases + phase, sums_stride, tiles[0], fourier.h);
+          write_input(first + start + row, phase, channel, tiles[0]);
+        }
+      }
+    }
+  }
+
+  // Tiles overlap: where one above or to the left has written, this one adds.
+  void write_input(Index row, Index phase, Index channel, Tile& tile) const {
+    auto at = this->place(row);
+    Index shared_h = at.y ? fourier.h - this->step_h : 0, shared_w = at.x ? fourier.w - this->step_w : 0;
+    Index phase_y = phase / this->stride_w, phase_x = phase % this->stride_w, count = inputs - channel;
+    for (Index y = 0; y < fourier.h; y++) {
+      for (Index x = 0; x < fourier.w; x++) {
+        Index offset = this->input_at(at, phase_y, phase_x, y, x);
+        if (offset < 0) continue;
+        T* to = t.grad_x + offset + channel;
+        store(to, y < shared_h || x < shared_w ? tile.at(y, x) + load(to, count) : tile.at(y, x), count);
+      }
+    }
+  }
+
+  void weight_gradient(Index first, Index rows, Index channel, const Vec* by_output) const {
+    Scratch scratch;
+    Panels layout{phases, ceil_div(rows, P)};
+    Index taps = this->taps(), stride = spaced(layout.size());
+    Vec *spectra = scratch.take<Vec>(bins * stride), *sums = scratch.take<Vec>(bins * sums_stride), *kernel = scratch.take<Vec>(taps);
+    Tile* tiles = scratch.take<Tile>(P);
+    for (Index word = 0; word < layout.depth; word++) {
+      for (Index phase = 0; phase < phases; phase++) {
+        for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + word * P + p, phase, channel);
+        fourier.template expand<T, Role::INPUT>(tiles, spectra + layout.first(phase) + word * layout.stride(phase), stride);
+      }
+    }
+    const Index *row_offsets = multiples(scratch, CHUNK, 4), *steps = multiples(scratch, layout.depth, CHUNK * 4);
+    for (Index chunk = 0; chunk < chunks; chunk++) {
+      Index count = std::min(CHUNK, outputs - chunk * CHUNK);
+      multiply_bins({by_output + chunk * bins * by_output_stride, row_offsets, steps, layout.depth}, by_output_stride, count, spectra, stride, sums);
+      for (Index n = 0; n < count; n++) {
+        for (Index phase = 0; phase < phases; phase++) {
+          auto used = this->taps_of(phase);
+          fourier.template synthesise<Role::WEIGHT>(sums + n * phases + phase, sums_stride, tiles[0], used.rows);
+          for (Index y = 0; y < used.rows; y++)
+            for (Index x = 0; x < used.columns; x++) kernel[this->tap_at(used, y, x)] = tiles[0].at(y, x);
+        }
+        float* to = t.grad_weight + ((chunk * CHUNK + n) * inputs + channel) * taps;
+        if (first) lanes_to_rows<true>(kernel, taps, to, taps, inputs - channel);
+        else lanes_to_rows(kernel, taps, to, taps, inputs - channel);
+      }
+    }
+  }
+
+  void run() const {
+    bool covered = ((this->tiles_h - 1) * this->step_h + fourier.h) * this->stride_h - this->top >= this->height &&
+                   ((this->tiles_w - 1) * this->step_w + fourier.w) * this->stride_w - this->left >= this->width;
+    if (t.grad_x && !covered) zero(t.grad_x, this->batch * this->height * this->width * inputs);
+    Scratch shared;
+    Vec* by_row = t.grad_x ? shared.take<Vec>(ceil_div(block, STRIP) * bins * by_row_stride) : nullptr;
+    Vec* by_output = shared.take<Vec>(chunks * bins * by_output_stride);
+    for (Index first = 0; first < this->all_rows; first += block) {
+      Index rows = std::min(block, this->all_rows - first);
+      transform_gradient(first, rows, by_row, by_output);
+      Index vectors = ceil_div(inputs, LANES), half = ceil_div(vectors, 2);
+      // Neighbouring vectors may share cache lines of the input's gradient, so they do not run side by side.
+      auto channel = [&](Index item) { return (item % 2 * half + item / 2) * LANES; };
+      if (t.grad_x) parallel(vectors, [&](Index item, Scratch&) { input_gradient(first, rows, channel(item), by_row); });
+      parallel(vectors, [&](Index item, Scratch&) { weight_gradient(first, rows, item * LANES, by_output); });
+    }
+  }
+};
+
+}  // namespace
+
+template <class T>
+void spectral_backward(const Convolution& shape, Gradients<T> tensors) {
+  Pass<T>{{shape}, tensors}.run();
+}
+
+template void spectral_backward(const Convolution&, Gradients<float>);
+template void spectral_backward(const Convolution&, Gradients<BF16>);

@@ -1,0 +1,94 @@
+// The spectral convolution's forward pass.
+#include "spectral.h"
+
+namespace {
+
+template <class T>
+struct Pass : Spectral<T> {
+  using S = Spectral<T>;
+  using S::bins, S::CHUNK, S::CHUNK_WORDS, S::fourier, S::inputs, S::outputs, S::P, S::phases;
+  Forward<T> t;
+  Index chunks = ceil_div(inputs, CHUNK), depth = phases * CHUNK_WORDS, row_vectors = depth / LANES;
+
+  // The input's bins, as [chunk][bin][row][phase][word].
+  void transform_input(Index first, Index rows, Vec* spectra, Index bin_stride) const {
+    constexpr Index ROWS = 4;
+    Index groups = ceil_div(rows, ROWS);
+    parallel(groups, [&](Index item, Scratch& scratch) {
+      Tile* tiles = scratch.take<Tile>(P);
+      for (Index chunk = 0; chunk < chunks; chunk++) {
+        for (Index row = item * ROWS; row < std::min(rows, (item + 1) * ROWS); row++) {
+          Vec* to = spectra + chunk * bins * bin_stride + row * row_vectors;
+          for (Index phase = 0; phase < phases; phase++) {
+            for (Index word = 0; word < CHUNK_WORDS; word += LANES, to++) {
+              for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + row, phase, chunk * CHUNK + p * CHUNK_WORDS + word);
+              fourier.template expand<T, Role::INPUT>(tiles, to, bin_stride);
+            }
+          }
+        }
+      }
+    });
+  }
+
+  // One chunk of inputs for `vectors` vectors of outputs, as a panel [phase][word][vectors] for each bin.
+  void transform_chunk(Index chunk, Index output, Index vectors, Vec* kernels, Tile* tiles, Vec* panels, Index bin_stride) const {
+    Index taps = this->taps();
+    for (Index word = 0; word < CHUNK_WORDS; word++) {
+      for (Index v = 0; v < vectors; v++) {
+        for (Index p = 0; p < P; p++) {
+          Index n = output + v * LANES, channel = chunk * CHUNK + p * CHUNK_WORDS + word;
+          rows_to_lanes(t.weight + (n * inputs + channel) * taps, inputs * taps, channel < inputs ? outputs - n : 0, taps, kernels + p * taps);
+        }
+        this->transform_weights(kernels, tiles, bin_stride, [&](Index phase) { return panels + (phase * CHUNK_WORDS + word) * vectors + v; });
+      }
+    }
+  }
+
+  void write_output(Index row, Index output, const Vec* sums, Index bin_stride, Tile& tile) const {
+    auto at = this->place(row);
+    Index used_h = std::min(this->step_h, this->out_h - at.y), used_w = std::min(this->step_w, this->out_w - at.x);
+    fourier.template synthesise<Role::OUTPUT>(sums, bin_stride, tile, used_h);
+    Vec bias = load(t.bias + output, outputs - output);
+    for (Index y = 0; y < used_h; y++)
+      for (Index x = 0; x < used_w; x++) store(t.y + this->output_at(at, y, x) + output, this->activate(tile.at(y, x) + bias), outputs - output);
+  }
+
+  void run() const {
+    Index block = this->block_rows(bins * chunks * depth * 4), input_stride = S::spaced(block * row_vectors);
+    Index out_vectors = ceil_div(outputs, LANES), width = out_vectors >= 2 * thread_count() ? 2 : 1;
+    Scratch shared;
+    Vec* spectra = shared.take<Vec>(chunks * bins * input_stride);
+    const Index *row_offsets = multiples(shared, block, depth * 4), *steps = multiples(shared, depth, 4);
+    for (Index first = 0; first < this->all_rows; first += block) {
+      Index rows = std::min(block, this->all_rows - first);
+      transform_input(first, rows, spectra, input_stride);
+      parallel(ceil_div(out_vectors, width), [&](Index item, Scratch& scratch) {
+        Index output = item * width * LANES, vectors = std::min(width, out_vectors - item * width);
+        Index panel_stride = S::spaced(depth * vectors), sums_stride = S::spaced(rows * vectors);
+        Vec *panels = scratch.take<Vec>(bins * panel_stride), *sums = scratch.take<Vec>(bins * sums_stride);
+        Vec* kernels = scratch.take<Vec>(P * this->taps());
+        Tile* tiles = scratch.take<Tile>(P);
+        for (Index chunk = 0; chunk < chunks; chunk++) {
+          transform_chunk(chunk, output, vectors, kernels, tiles, panels, panel_stride);
+          for (Index bin = 0; bin < bins; bin++) {
+            const Vec* left = spectra + (chunk * bins + bin) * input_stride;
+            multiply<T>({left, row_offsets, steps, depth}, 0, rows, panels + bin * panel_stride, vectors,
+                        {sums + bin * sums_stride, vectors, chunk > 0}, left + input_stride);
+          }
+        }
+        for (Index row = 0; row < rows; row++)
+          for (Index v = 0; v < vectors; v++) write_output(first + row, output + v * LANES, sums + row * vectors + v, sums_stride, tiles[0]);
+      });
+    }
+  }
+};
+
+}  // namespace
+
+template <class T>
+void spectral_forward(const Convolution& shape, Forward<T> tensors) {
+  Pass<T>{{shape}, tensors}.run();
+}
+
+template void spectral_forward(const Convolution&, Forward<float>);
+template void spectral_forward(const Convolution&, Forward<BF16>);

@@ -1,1 +1,0 @@
-"""A whole attention capsule layer: the choice of back end."""

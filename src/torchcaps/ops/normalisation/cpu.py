@@ -1,0 +1,122 @@
+"""Batch norm and ReLU on the kernel in csrc/batch_norm.cpp."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcaps._native import Buffer, call, new
+from torchcaps.ops.custom import operator, refuse_second_derivatives
+
+
+def normalise(
+    x: Tensor, weight: Tensor, bias: Tensor, statistics: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """Normalises x [..., C] by `statistics` [2, C], its mean and variance, or else by its own.
+
+    Returns the result after a ReLU, and the statistics that were used.
+    """
+    y, used = _BatchNorm.apply(x.contiguous(), weight, bias, statistics, epsilon)
+    return y, used.detach()
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        y, statistics = _forward(x, weight, bias, given, epsilon)
+        ctx.save_for_backward(x, weight, bias, statistics)
+        ctx.options = epsilon, given is None
+        return y, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        x, weight, bias, statistics = ctx.saved_tensors
+        epsilon, training = ctx.options
+        grads = _backward(x, weight, bias, statistics, grad_y.contiguous(), epsilon, training)
+        return *grads, None, None
+
+
+def _sizes(x: Tensor) -> tuple[int, int]:
+    if x.numel() == 0 or not x.is_floating_point():
+        raise ValueError(f"x: expected some floats, received {x.dtype} {list(x.shape)}")
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+def _forward_outputs(
+    x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    return new(x, x.shape, x.dtype), new(x, (2, x.shape[-1]))
+
+
+@operator("batch_norm_forward", _forward_outputs)
+def _forward(
+    results: tuple[Tensor, Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    given: Tensor | None,
+    epsilon: float,
+) -> None:
+    y, statistics = results
+    rows, C = _sizes(x)
+    if given is not None:
+        statistics.copy_(given)
+    call(
+        "batch_norm_forward",
+        Buffer(x, x.shape, x.dtype),
+        Buffer(weight, (C,)),
+        Buffer(bias, (C,)),
+        Buffer(statistics, (2, C)),
+        Buffer(y, x.shape, x.dtype),
+        rows,
+        C,
+        float(epsilon),
+        given is None,
+        x.dtype == torch.bfloat16,
+    )
+
+
+def _backward_outputs(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    statistics: Tensor,
+    grad_y: Tensor,
+    epsilon: float,
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return new(x, x.shape, x.dtype), new(x, x.shape[-1:]), new(x, x.shape[-1:])
+
+
+@operator("batch_norm_backward", _backward_outputs)
+def _backward(
+    results: tuple[Tensor, Tensor, Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    statistics: Tensor,
+    grad_y: Tensor,
+    epsilon: float,
+    training: bool,
+) -> None:
+    grad_x, grad_weight, grad_bias = results
+    rows, C = _sizes(x)
+    call(
+        "batch_norm_backward",
+        Buffer(x, x.shape, x.dtype),
+        Buffer(weight, (C,)),
+        Buffer(bias, (C,)),
+        Buffer(statistics, (2, C)),
+        Buffer(grad_y, x.shape, x.dtype),
+        Buffer(grad_x, x.shape, x.dtype),
+        Buffer(grad_weight, (C,)),
+        Buffer(grad_bias, (C,)),
+        rows,
+        C,
+        float(epsilon),
+        training,
+        x.dtype == torch.bfloat16,
+    )

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from torchcaps._native import kernels, use_instruction_set
+from torchcaps._native.library import INSTRUCTION_SETS
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def each_build(request):
+    """Runs a test on each build of the kernels, with every fresh buffer full of NaN."""
+    assert kernels.missing is None, kernels.missing
+    if request.param not in kernels.usable:
+        pytest.skip(f"this processor has no {request.param}")
+    # The deterministic mode makes torch.empty fill its result with NaN.
+    torch._C._set_deterministic_algorithms(True)
+    with use_instruction_set(request.param, poison=True):
+        yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
