@@ -10,11 +10,15 @@ from torchcaps.nn.attention import ConvAttentionCapsules, FullAttentionCapsules
 from torchcaps.nn.backend import set_backend
 from torchcaps.nn.decoder import MaskedDecoder
 from torchcaps.nn.dynamic import DynamicCapsules
+from torchcaps.nn.head import CapsuleHead
+from torchcaps.nn.local import ConvDynamicCapsules
 from torchcaps.nn.primary import PrimaryCapsules
 
 __all__ = [
     "CapsuleActivation",
+    "CapsuleHead",
     "ConvAttentionCapsules",
+    "ConvDynamicCapsules",
     "DynamicCapsules",
     "FullAttentionCapsules",
     "MaskedDecoder",
