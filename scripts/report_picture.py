@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 # The parts that say most at a glance, with the grid cut to its first rows.
 _EXCERPT = """
-    section:not(#perturbation, #routing), footer, nav, #routing .chooser,
+    section:not(#perturbation, #routing), footer, nav, .how, #routing .chooser,
     #routing > h3, #routing > h3 ~ *, .element:nth-child(n + 6) { display: none !important; }
     header { padding: 1.5rem 0 0.2rem !important; }
     section { padding: 1rem 0 !important; }

@@ -11,8 +11,8 @@ DOTS = blob().expand(8, 1, 41, 41)
 FIRST = torch.zeros(8, dtype=torch.long)
 
 
-def of_position(function):
-    return Known(lambda images: torch.stack(function(*centre(images)), dim=1))
+def of_position(function, shape=(1, 41, 41)):
+    return Known(lambda images: torch.stack(function(*centre(images)), dim=1), shape)
 
 
 def test_a_position_code_is_perfectly_equivariant_and_tells_left_from_right():
@@ -33,7 +33,8 @@ def test_a_distance_code_scores_as_high_but_cannot_tell_left_from_right():
 
 
 def test_rotation_goes_in_five_steps_of_five_degrees():
-    moved = measure_equivariance(of_position(lambda x, y: [x, y]), blob(12)[None], FIRST[:1])
+    far = blob(50, size=(81, 121))  # Its arc is long beside interpolation's error.
+    moved = measure_equivariance(of_position(lambda x, y: [x, y], far.shape), far[None], FIRST[:1])
     angles = np.radians([5, 10, 15, 20, 25])
     arc = align(np.stack([np.cos(angles) - 1, -np.sin(angles)], axis=1))
     assert_allclose(moved.vectors[0, :2], [arc.vectors, arc.vectors * [1, -1]], atol=2e-3)

@@ -26,3 +26,10 @@ def test_whole_shifts_copy_pixels_and_repeat_the_edge():
     torch.testing.assert_close(moved[0, ..., 2:], images[0, ..., :-2])
     torch.testing.assert_close(moved[0, ..., 0], images[0, ..., 0])
     torch.testing.assert_close(moved[1], images[1])
+
+
+def test_a_small_turn_keeps_the_contrast_of_fine_strokes():
+    stripes = (torch.arange(28) % 4 < 2).float().expand(1, 1, 28, 28)
+    turned = warp(stripes, rotation=5)
+    assert turned.min() == 0 and turned.max() == 1
+    assert turned.std() > 0.85 * stripes.std()  # Bilinear sampling keeps 0.82.

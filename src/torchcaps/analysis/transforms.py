@@ -37,4 +37,7 @@ def warp(
     x, y = angle.cos() * x - angle.sin() * y, angle.sin() * x + angle.cos() * y
     x, y = (x + each(shear) * y) / each(scale), y / each(scale)
     grid = torch.stack([2 * x / width, 2 * y / height], dim=-1)
-    return F.grid_sample(source, grid, padding_mode="border", align_corners=False).to(images.dtype)
+    # Bilinear sampling blurs a turn either way alike, which would pass for a shared direction.
+    moved = F.grid_sample(source, grid, "bicubic", padding_mode="border", align_corners=False)
+    darkest, brightest = source.flatten(1).aminmax(dim=1)
+    return moved.clamp(darkest.view(-1, 1, 1, 1), brightest.view(-1, 1, 1, 1)).to(images.dtype)

@@ -61,9 +61,9 @@ def pixels(png):
     return np.asarray(Image.open(io.BytesIO(png)).convert("RGB")) / 255
 
 
-def loud(model):
+def loud(model, gain=60):
     """The model with a decoder whose pictures depend strongly on the capsule."""
-    model.decoder.layers[-1].weight.data *= 60
+    model.decoder.layers[-1].weight.data *= gain
     return model
 
 
@@ -166,7 +166,7 @@ def test_overlapping_objects_are_drawn_in_two_colours(browser, tmp_path):
 
 def test_a_hundred_classes_of_large_noisy_pictures_stay_under_ten_megabytes(browser, tmp_path):
     shape = (3, 96, 96)
-    model = loud(tiny("ar-capsnet", shape, 100, capsule_size=16, stem_stride=6, depth=2))
+    model = loud(tiny("ar-capsnet", shape, 100, capsule_size=16, stem_stride=6, depth=2), 2000)
     out = tmp_path / "report.html"
     make_report(saved(tmp_path, model), labelled_noise(20, range(100), shape), out=out, samples=2)
     assert out.stat().st_size < 10_000_000
