@@ -10,10 +10,6 @@ from torchcaps.ops import dynamic_routing
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts, check_shape, check_tensor
 
-# With uniform couplings a layer turns inputs of length l into squash(gain · l). Below a gain of 2
-# that shrinks every length, and a stack of layers fades to zero; at 2.5 lengths settle near 0.8.
-_GAIN = 2.5
-
 
 class DynamicCapsules(BackendLayer):
     """Routes every input capsule to every output capsule: [B, I, K] to [B, J, D].
@@ -67,9 +63,13 @@ class DynamicCapsules(BackendLayer):
 
     def reset_parameters(self) -> None:
         T, J, _, D = self.weight.shape
+        # Inputs of length 0.5 should give sums of length 1, which squash to 0.5 again: then a stack
+        # neither fades nor saturates. Uniform couplings give gain / 2, and each later iteration adds
+        # about gain² · J / (16 D), as inputs turn to the outputs that they agree with.
+        gain = 4 / (1 + math.sqrt(1 + (self.iterations - 1) * J / D))
         # Votes from one matrix are correlated, so their sum grows faster than the square root.
         spread = math.sqrt(T * D) * (self.in_capsules / T) ** 0.75
-        nn.init.normal_(self.weight, std=_GAIN * (J + self.leaky) / spread)
+        nn.init.normal_(self.weight, std=gain * (J + self.leaky) / spread)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
