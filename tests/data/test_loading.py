@@ -80,6 +80,14 @@ def test_fine_and_unusual_scales_are_kept():
     assert torch.equal(data.preprocessing(values[1]), data.train.images([1])[0])
 
 
+@pytest.mark.parametrize("trained", [(0, 1), (0, 255), (0, 65535)])
+@pytest.mark.parametrize("top", [1, 255])
+def test_the_usual_scales_stand_in_for_each_other(trained, top):
+    run = Preprocessing((3, 8, 10), pixel_range=trained)
+    data = load_data((IMAGES / 255 * top, LABELS), preprocessing=run)
+    assert (as_bytes(data.train) == IMAGES).all()
+
+
 def test_a_small_scale_gets_a_warning_and_an_option():
     images = noise(2) % 17
     with pytest.warns(TorchcapsWarning, match="pixel_range"):

@@ -41,7 +41,7 @@ def clean_name(name: object) -> str:
 
 
 def _loose(name: str) -> str | Decimal:
-    return Decimal(name) if is_number(name) else name.casefold()
+    return Decimal(name) if is_number(name) else unicodedata.normalize("NFKC", name).casefold()
 
 
 def from_names(names: Iterable[str]) -> Labels:

@@ -14,7 +14,6 @@ from torchcaps.data.fitting import fit_image
 from torchcaps.data.labels import Labels
 from torchcaps.data.messages import progress
 from torchcaps.data.pixels import (
-    BYTE,
     Range,
     Shape,
     channels_first,
@@ -27,6 +26,8 @@ from torchcaps.data.preprocessing import Preprocessing, convert
 from torchcaps.errors import TorchcapsError
 
 CHUNK_VALUES = 2**20
+_SURVEYED = 2000  # pictures, evenly spread, that decide the size and the channels
+_TINT = 8  # levels by which lossy formats may colour a grey picture
 
 
 @dataclass
@@ -147,17 +148,17 @@ class PicturePart(Part):
     header: Callable[[int], tuple[int, int, bool]]
 
     def survey(self) -> Survey:
-        sizes: Counter[tuple[int, int]] = Counter()
-        all_deep = True
-        with progress(f"Measuring {self.title}", len(self)) as advance:
-            for index in range(len(self)):
-                height, width, deep = self.header(index)
-                sizes[height, width] += 1
-                all_deep &= deep
-                advance(1)
+        sample = (
+            np.linspace(0, len(self) - 1, min(len(self), _SURVEYED)).round().astype(int).tolist()
+        )
+        headers = [self.header(index) for index in sample]
+        size = _typical_size(Counter((height, width) for height, width, _ in headers))
+        all_deep = all(deep for _, _, deep in headers)
+        # Deep pictures are all read, since any of them may hold the extremes.
+        indices = range(len(self)) if all_deep else sample
         channels, low, high = 1, math.inf, -math.inf
-        with progress(f"Looking at {self.title}", len(self)) as advance:
-            for index in range(len(self)):
+        with progress(f"Measuring {self.title}", len(indices)) as advance:
+            for index in indices:
                 pixels, is_8_bit = self.pixels(index)
                 if not is_8_bit or _has_colour(pixels):
                     channels = max(channels, len(pixels))
@@ -167,7 +168,7 @@ class PicturePart(Part):
                 elif channels > 1:
                     break
                 advance(1)
-        return Survey((channels, *_typical_size(sizes)), (low, high) if all_deep else None)
+        return Survey((channels, *size), (low, high) if all_deep else None)
 
     def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
         for index in range(len(self)):
@@ -175,8 +176,7 @@ class PicturePart(Part):
 
 
 def _has_colour(pixels: np.ndarray) -> bool:
-    # Lossy formats tint a grey picture by a few levels.
-    return len(pixels) > 1 and np.ptp(pixels, axis=0).max() > BYTE[1] / 32
+    return len(pixels) > 1 and np.ptp(pixels, axis=0).max() > _TINT
 
 
 def _typical_size(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:

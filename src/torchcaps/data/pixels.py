@@ -157,14 +157,14 @@ def range_for(seen: Range, dtype: np.dtype, trained: Range, where: object, *, al
     if trained in (UNIT, BYTE, WORD):
         if _within(seen, UNIT) and not (alone and dtype.kind in "ui"):
             return UNIT
-        if dtype == np.uint8 and trained == WORD:
+        if trained == WORD and (dtype == np.uint8 or (not alone and _within(seen, BYTE))):
             return BYTE
         for scale in (trained, BYTE, WORD) if dtype.kind in "ui" else (trained, BYTE):
             if _within(seen, scale) and (seen[0] >= 0 or _within(seen, (0.0, seen[1]))):
                 return scale
     else:
         span = trained[1] - trained[0]
-        if dtype == np.uint8 and (span > 255 or seen[1] > trained[1]):
+        if dtype == np.uint8 and (span > 255 or seen[1] > trained[1] + span):
             return BYTE
         # Extremes measured on training images are often exceeded by others, but not by this much.
         if _within(seen, (trained[0] - span, trained[1] + span)):

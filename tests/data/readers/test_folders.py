@@ -57,6 +57,7 @@ def test_classes_may_have_inner_folders(tmp_path):
         ("train/stray.png", "stray.png"),
         ("train/empty/.DS_Store", "empty"),
         ("test/unlabelled.png", "test"),
+        ("test/test/unlabelled.png", "test"),
         ("extra/a/0.png", "extra"),
         ("sizes.csv", "sizes.csv"),
     ],

@@ -88,6 +88,19 @@ def test_names_with_commas_and_spaces_stay_whole(load):
     assert label_names(load("a.png,x;y\nb.png,y", multi_label=False)) == ["x;y", "y"]
 
 
+def test_numbers_are_one_label_however_they_are_written(load):
+    assert label_names(load("a.png;3,00\nb.png;3E+00\nc.png;３")) == ["3"] * 3
+
+
+def test_labels_that_may_be_missing_are_pointed_out(load):
+    with pytest.warns(TorchcapsWarning, match="row 5: 'unsure'"):
+        load(text_of([*PIXELS, ["unsure", *PIXELS[1][1:]]]))
+    with pytest.warns(TorchcapsWarning, match="row 2: 'NA'"):
+        load("a.png,x\nb.png,NA")
+    with pytest.warns(TorchcapsWarning, match="row 3 has no label"):
+        assert label_names(load("file,u,v\na.png,1,0\nb.png,0,0")) == ["u", ""]
+
+
 def test_a_picture_listed_twice_is_pointed_out(load):
     with pytest.warns(TorchcapsWarning, match="rows 1 and 3"):
         assert label_names(load("a.png,x\nb.png,y\na.png,y")) == ["x+y", "y"]
@@ -186,6 +199,8 @@ def test_a_kaggle_folder_with_an_unlabelled_test_table(tmp_path):
         (text_of([PIXELS[0], ["1", *"?" * 16], *PIXELS[1:]]), "row 2, column pixel0"),
         (text_of(row[1:] for row in PIXELS), "no column of labels"),
         (text_of(np.ones((3, 17), int).astype(str)), "label_column"),
+        (text_of([*PIXELS, ["Total", *"9" * 16]]), "row 5 looks like a row of totals"),
+        ("file,u,v\na.png,1,0\nb.png,0,1\nc.png,1,?", "row 4, column v: expected 0 or 1"),
         ("PK\3\4...", "workbook"),
     ],
 )

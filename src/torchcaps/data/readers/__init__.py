@@ -6,6 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from torchcaps.data.listing import SPLITS, split_named
 from torchcaps.data.messages import reading, some
 from torchcaps.data.parts import Hints, Parts
@@ -37,7 +40,7 @@ def open_source(source: Any, hints: Hints, title: str = "") -> Parts:
         return _open_mapping(source, hints)
     if isinstance(source, tuple | list) and len(source) == 2 and not _is_item(source[0]):
         return {"train": partial(memory.read_pair, source[0], source[1], title, hints)}
-    if hasattr(source, "shape"):
+    if isinstance(source, np.ndarray | torch.Tensor):
         raise TorchcapsError("images need their labels: pass the pair (images, labels)")
     if hasattr(source, "__getitem__") or hasattr(source, "__iter__"):
         return {"train": partial(memory.read_dataset, source, title, hints)}

@@ -1,6 +1,7 @@
 """Labels typed into the cells of a table."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -11,6 +12,7 @@ from torchcaps.data.parts import Hints
 from torchcaps.errors import TorchcapsError
 
 _FAILED = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])|nan|NaN|<NA>")
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|average|mean):?", re.IGNORECASE)
 _DOUBTFUL = ("NA", "N/A", "n/a", "NULL", "null", "None")
 _MARKS = {
     **dict.fromkeys(("1", "true", "yes", "x"), True),
@@ -25,11 +27,13 @@ def mark(cell: str) -> bool | None:
 
 def _whole(name: str) -> str:
     """`3` for the `3.0` of pandas and the `3.000e+00` of NumPy; any other name as it is."""
-    if re.fullmatch(r"-?[0-9]+,00+", name):
-        return name.partition(",")[0]
-    if "." in name and labels.is_number(name) and (number := Decimal(name)) == int(number):
-        return str(int(number))
-    return name
+    digits = unicodedata.normalize("NFKC", name) if name.isdecimal() else name
+    if re.fullmatch(r"-?[0-9]+,00+", digits):
+        return digits.partition(",")[0]
+    if labels.is_number(digits) and re.search(r"\.|[eE][+-]", digits):
+        number = Decimal(digits)
+        return str(int(number)) if number == int(number) else digits
+    return digits
 
 
 def read_labels(
@@ -45,11 +49,15 @@ def read_labels(
         for text in texts:
             first_use.setdefault(text, index)
     tidy = {text: _whole(labels.clean_name(text)) for text in first_use}
+    uses = Counter(text for texts in cells for text in texts)
+    words = [name for name in tidy.values() if re.search(r"[^-0-9.,;|\s]", name)]
     for text, name in tidy.items():
         if _FAILED.fullmatch(name) or "\n" in name or "\r" in name:
             cause = "marks a missing value" if _FAILED.fullmatch(name) else "spans several lines"
             raise TorchcapsError(f"{where(first_use[text])}: the label {name[:60]!r} {cause}")
-        if name in _DOUBTFUL:
+        if _TOTAL.fullmatch(name) and first_use[text] == len(cells) - 1:
+            raise TorchcapsError(f"{where(len(cells) - 1)} looks like a row of totals; delete it")
+        if name in _DOUBTFUL or (words == [name] and len(tidy) > 3 and uses[text] == 1):
             warn(f"{where(first_use[text])}: {name!r} is taken for a class, not a missing label")
 
     distinct = list(dict.fromkeys(filter(None, tidy.values())))

@@ -37,6 +37,10 @@ def file_column(sheet: Sheet) -> int | None:
     return found[0] if found else None
 
 
+def _mostly_marks(cells: Sequence[str]) -> bool:
+    return 3 * sum(mark(cell) is None for cell in cells) <= len(cells)
+
+
 def label_columns(sheet: Sheet, files: int) -> tuple[list[int], bool]:
     """The columns of labels, and whether each of them stands for one class."""
     found, headings = sheet.label_columns(), sheet.headings
@@ -48,7 +52,7 @@ def label_columns(sheet: Sheet, files: int) -> tuple[list[int], bool]:
     ]
     if len(others) < 2:
         return others, False
-    if headings and all(mark(cell) is not None for c in others for cell in sheet.values(c)):
+    if headings and all(_mostly_marks(sheet.values(column)) for column in others):
         return others, True
     numbered = [c for c in others if _NUMBERED_LABEL.fullmatch(simplified(sheet.column_name(c)))]
     if not found and not numbered:
@@ -99,6 +103,11 @@ def _read_split(
         names = [sheet.column_name(column) for column in columns]
         if len(set(names)) < len(names):
             raise TorchcapsError(f"{sheet.path} has two columns with the same heading")
+        counts = np.sum(table, axis=1)
+        if hints.multi_label is None and (counts.min(), counts.max()) == (0, 1):
+            warn(
+                f"{where(int(counts.argmin()))} has no label, so this is taken for multi-label data"
+            )
         found = labels.from_table(np.array(table), names)
     else:
         texts = [[cells[c] for _, cells in rows for c in columns] for rows in pictures]

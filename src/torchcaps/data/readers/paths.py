@@ -65,6 +65,8 @@ def _advice(files: Sequence[Path]) -> str:
 def _has_pictures(folder: Path) -> bool:
     """Whether pictures lie directly in a folder, and nothing that could label them."""
     inner, files = entries(folder)
+    if not files and [one.name for one in inner] == [folder.name] and split_named(folder.name):
+        return _has_pictures(inner[0])  # test/test, as unpacking test.zip leaves it
     if not any(has_image_suffix(file.name) for file in files):
         return False
     if any(suffix(file) in _TABLES and tables.lists_pictures(file) for file in files):

@@ -159,7 +159,7 @@ class Sheet:
     def unclear_labels(self, columns: Iterable[int]) -> TorchcapsError:
         """The error for labels that could be in any of these columns."""
         return TorchcapsError(
-            f"{self.path}: say with label_column which column holds the labels: "
+            f"{self.path}: say with label_column which column holds the labels, or which do: "
             f"{some([self.column_name(column) for column in columns], 8)}"
         )
 
@@ -225,7 +225,7 @@ class Sheet:
             return 0, False
         table = [cells for _, cells in rows]
         usual = Counter(map(_filled, table[::-1])).most_common(1)[0][0]
-        first_data = next((i for i, cells in enumerate(table) if _is_data(cells, usual)), None)
+        first_data = next((i for i, cells in enumerate(table) if _is_data(cells)), None)
         above = [i for i, cells in enumerate(table[:first_data]) if _filled(cells) >= 2]
         wanted = simplified(str(self._label_column or "label"))
         named = [
@@ -241,9 +241,9 @@ class Sheet:
         return first_data, False
 
 
-def _is_data(cells: list[str], usual: int) -> bool:
+def _is_data(cells: list[str]) -> bool:
     if any(map(has_image_suffix, cells[:64] + cells[-4:])):
-        return _filled(cells) >= min(usual, 2)
+        return True
     return is_mostly_numbers(cells) and not _counts_up(cells)
 
 
