@@ -81,6 +81,12 @@ def test_type_and_shape_are_kept(amounts, count):
     assert (moved.shape, moved.dtype) == (images.shape, images.dtype)
 
 
+@pytest.mark.parametrize("amounts", [{"shift": 2}, EVERYTHING])
+def test_no_pixel_is_read_back_from_the_device(amounts):
+    images = torch.ones(4, 3, 8, 6, device="meta")  # has no values, so reading one would raise
+    assert augment(images, **amounts, generator=seeded()).device == images.device
+
+
 @pytest.mark.parametrize("amounts", [{"shift": -1}, {"shift": 0.1}, {"scale": 1}, {"shear": -1}])
 def test_bad_amounts_are_refused(amounts):
     with pytest.raises(TorchcapsError, match=next(iter(amounts))):

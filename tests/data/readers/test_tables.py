@@ -81,6 +81,17 @@ def test_several_labels(load, text, options):
     assert data.multi_label and label_names(data) == ["x+y", "y", ""]
 
 
+def test_pairs_of_labels_are_not_taken_for_names(load):
+    assert label_names(load("file,labels\na.png,3 7\nb.png,1 3")) == ["3+7", "1+3"]
+    with pytest.raises(TorchcapsError, match="'u v' could be one label or several"):
+        load("a.png,u v\nb.png,v w\nc.png,w u")
+
+
+def test_many_columns_of_classes_are_not_pixels(load):
+    rows = [["id", *(f"k{letter}" for letter in "abcdefghijklmnop")], ["b", *"0" * 15, "1"]]
+    assert label_names(load(text_of(rows))) == ["kp"]
+
+
 def test_names_with_commas_and_spaces_stay_whole(load):
     names = ["red fox", "red panda", "tench, Tinca tinca"]
     text = "".join(f'{file}.png,"{name}"\n' for file, name in zip("abc", names, strict=True))

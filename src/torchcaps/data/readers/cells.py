@@ -97,7 +97,10 @@ def _lists(texts: list[str], heading: str, hints: Hints, where: str) -> dict[str
     if any("," in text for text in texts) and (hints.multi_label or _recombine(by_comma)):
         return by_comma
     by_space = {text: _split(text, r"\s") for text in texts}
-    known = set(texts)
+    # A word is a label if it fills a cell, is a number, or both starts and continues cells.
+    later = {name for names in by_space.values() for name in names[1:]}
+    known = set(texts) | (later & {name for names in by_space.values() for name in names[:1]})
+    known |= {name for names in by_space.values() for name in names if labels.is_number(name)}
     listed = [text for text, names in by_space.items() if names[1:] and known.issuperset(names)]
     if _recombine(by_space) and (hints.multi_label or heading == "tags"):
         return by_space

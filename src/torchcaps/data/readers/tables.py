@@ -12,7 +12,7 @@ from torchcaps.data.readers.files import add_split, by_split
 from torchcaps.data.readers.sheet import Sheet, is_mostly_numbers
 from torchcaps.errors import TorchcapsError
 
-_MOST_CLASS_COLUMNS = 15  # a wider table of numbers without file endings is taken for pixels
+_MOST_CLASS_COLUMNS = 15  # more numbered columns, and no file endings, are taken for pixels
 
 
 def _names_pictures(sheet: Sheet) -> bool:
@@ -22,7 +22,8 @@ def _names_pictures(sheet: Sheet) -> bool:
 def _holds_pixels(sheet: Sheet) -> bool:
     if not any(map(is_mostly_numbers, sheet.sample[:10])):
         return False
-    if sheet.width > _MOST_CLASS_COLUMNS and not _names_pictures(sheet):
+    worded = sum(not any(map(str.isdigit, heading)) for heading in sheet.headings)
+    if sheet.width - worded > _MOST_CLASS_COLUMNS and not _names_pictures(sheet):
         return True
     return file_table.file_column(sheet) is None or (
         not _names_pictures(sheet) and bool(sheet.label_columns())
