@@ -1,0 +1,18 @@
+"""`torchcaps export`."""
+
+from pathlib import Path
+
+from torchcaps.cli.terminal import printable
+
+
+def export(run: Path, /, *, out: Path) -> None:
+    """Write a run's model as one ONNX file, checked in onnxruntime.
+
+    Args:
+        run: The run folder.
+        out: The file to write, such as model.onnx.
+    """
+    from torchcaps.export import export_onnx
+
+    difference = export_onnx(run, out)
+    print(f"Wrote {printable(str(out))}; onnxruntime agrees with PyTorch to {difference:.1e}.")
