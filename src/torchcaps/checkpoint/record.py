@@ -101,7 +101,7 @@ def record_text(model: Classifier, training: Mapping[str, Any]) -> str:
         "torchcaps_version": torchcaps.__version__,
         "model": {"name": model.name, "options": options},
         "class_names": class_names,
-        "multi_label": bool(getattr(model, "multi_label", False)),
+        "multi_label": bool(model.multi_label),
         "preprocessing": preprocessing.to_dict(),
         "training": training,
     }

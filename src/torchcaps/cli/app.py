@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -17,7 +17,7 @@ from torchcaps.cli.terminal import messages_shown, tell
 from torchcaps.cli.train import train
 from torchcaps.errors import TorchcapsError
 
-_COMMANDS = (train, evaluate, predict, report, export, info)
+_COMMANDS: Sequence[Callable[..., None]] = (train, evaluate, predict, report, export, info)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
     images: Tensor
     labels: Tensor
-    count: int  # Of those that count: 0 if this process only has a stand-in.
+    counted: int  # Those that count: 0 if this process only has a stand-in.
     total: int  # Over all processes.
 
 

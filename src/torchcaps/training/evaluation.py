@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from torchcaps.checkpoint.files import PathLike
+from torchcaps.checkpoint.scoring import evaluating, finite, opened
 from torchcaps.data import load_data
 from torchcaps.models import Classifier
+from torchcaps.progress import ProgressBar
 from torchcaps.training.metrics import measure
 from torchcaps.training.precision import choose_precision, computing_in
-from torchcaps.training.progress import ProgressBar
 from torchcaps.training.recipe import checked_number
-from torchcaps.training.scoring import evaluating, finite, opened
 
 
 def evaluate(

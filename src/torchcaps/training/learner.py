@@ -48,7 +48,7 @@ class Learner:
             out = self._wrapped(batch.images, batch.labels)
             loss = capsule_loss(out, batch.images, batch.labels, **self._loss_keywords)
         # Gradients are averaged over processes, whose parts of the batch may differ in size.
-        self.scaler.scale(loss * (batch.count * self.processes.size / batch.total)).backward()
+        self.scaler.scale(loss * (batch.counted * self.processes.size / batch.total)).backward()
         if self.recipe.clip_norm:
             self.scaler.unscale_(self._optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm)
@@ -58,8 +58,16 @@ class Learner:
         if self.recipe.average:
             average, current = self.result.state_dict(), self.model.state_dict()
             update_average(average, current, self.recipe.average, step)
-        right = correct(out.scores.detach(), batch.labels)[: batch.count].sum()
-        return torch.stack([loss.detach() * batch.count, right.to(loss.dtype)])
+        right = correct(out.scores.detach(), batch.labels)[: batch.counted].sum()
+        return torch.stack([loss.detach() * batch.counted, right.to(loss.dtype)])
+
+    def close(self) -> None:
+        """Frees the wrapper for several processes, which must not outlive their group.
+
+        If it is the group's last owner, it waits for gloo's threads while it holds the
+        interpreter's lock, which they may need: the process then hangs.
+        """
+        self._wrapped = self.model
 
     def is_finite(self) -> bool:
         """Whether no weight is NaN or infinite."""

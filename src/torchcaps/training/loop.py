@@ -10,13 +10,13 @@ import torch
 from torchcaps.data import Data
 from torchcaps.data.messages import warn
 from torchcaps.errors import TorchcapsError
+from torchcaps.progress import ProgressBar
 from torchcaps.training import health
 from torchcaps.training.batches import Batches, sent
 from torchcaps.training.interruption import deferred_signals
 from torchcaps.training.keeper import Keeper, Position
 from torchcaps.training.learner import Learner
 from torchcaps.training.optimization import learning_rate
-from torchcaps.training.progress import ProgressBar
 from torchcaps.training.validation import Verdict, judge, kept_epoch
 
 # A fresh network's scores are all alike too; it has this many steps to change that.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
+from torchcaps.checkpoint.scoring import THRESHOLD
 
 
 def correct(scores: Tensor, labels: Tensor) -> Tensor:

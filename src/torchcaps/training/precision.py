@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from torchcaps.errors import TorchcapsError
-from torchcaps.ops import precision as hardware
+from torchcaps.ops.precision import has_fast_bfloat16
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -13,7 +13,7 @@ _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 def choose_precision(precision: str, device: torch.device) -> str:
     """The named type; for "auto", the fastest that is safe on the device."""
     if precision == "auto":
-        if hardware.has_fast_bfloat16(device):
+        if has_fast_bfloat16(device):
             return "bfloat16"
         return "float16" if device.type == "cuda" else "float32"
     name = _SHORT_NAMES.get(precision, precision)

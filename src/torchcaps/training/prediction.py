@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from torchcaps.checkpoint.files import PathLike
+from torchcaps.checkpoint.scoring import THRESHOLD, evaluating, finite, opened
 from torchcaps.data import Preprocessing, find_images, read_image
 from torchcaps.data.messages import some, warn
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier, Output
-from torchcaps.training.metrics import THRESHOLD
-from torchcaps.training.progress import ProgressBar
+from torchcaps.progress import ProgressBar
 from torchcaps.training.recipe import checked_number
-from torchcaps.training.scoring import evaluating, finite, opened
 
 
 def predict(

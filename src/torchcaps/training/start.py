@@ -142,6 +142,7 @@ def train(
             "request": request,
         }
         learner = Learner(plan.model, plan.recipe, seed, machine["precision"], processes)
+        stack.callback(learner.close)
         batches = Batches(plan.train, plan.recipe, seed, processes)
         if processes.is_first:
             announce(plan, machine)

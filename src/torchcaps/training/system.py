@@ -7,7 +7,7 @@ import torch
 
 import torchcaps
 from torchcaps.checkpoint.device import choose_device
-from torchcaps.ops import backends
+from torchcaps.ops.backends import describe_backends
 from torchcaps.training.precision import choose_precision
 
 
@@ -30,5 +30,5 @@ def info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": str(device),
         "precision": choose_precision("auto", device),
-        "backends": backends.describe_backends(),
+        "backends": describe_backends(),
     }

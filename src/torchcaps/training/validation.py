@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchcaps.checkpoint.scoring import evaluating
 from torchcaps.data import Data, Split
 from torchcaps.models import capsule_loss
 from torchcaps.training import health
@@ -13,7 +14,6 @@ from torchcaps.training.batches import sent
 from torchcaps.training.learner import Learner
 from torchcaps.training.metrics import measure
 from torchcaps.training.precision import computing_in
-from torchcaps.training.scoring import evaluating
 
 _FEWEST_TO_JUDGE = 8
 _PROBE_IMAGES = 32

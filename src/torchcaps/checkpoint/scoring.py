@@ -6,12 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from torchcaps.checkpoint import load
 from torchcaps.checkpoint.device import choose_device
 from torchcaps.checkpoint.files import PathLike
+from torchcaps.checkpoint.model import load
 from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
+
+THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
 
 
 @contextmanager
@@ -35,7 +37,6 @@ def opened(
     place = next(model.parameters()).device
     if str(device) != "auto" and choose_device(device).type != place.type:
         raise TorchcapsError(f"the model is on {place}: move it with model.to({str(device)!r})")
-    model.multi_label = getattr(model, "multi_label", False)
     preprocess = model.preprocess or Preprocessing(model.config.input_shape)
     if not isinstance(preprocess, Preprocessing):
         raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
