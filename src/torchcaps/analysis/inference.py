@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcaps.checkpoint import scoring
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
@@ -22,15 +23,9 @@ _MOST_BATCH_VALUES = 2**21
 
 @contextmanager
 def evaluating(model: Classifier) -> Iterator[None]:
-    """Evaluation mode without gradients or autocast; each module's mode is restored after."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), without_autocast(next(model.parameters())):
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+    """Evaluation mode without gradients, and also without the caller's autocast."""
+    with scoring.evaluating(model), without_autocast(next(model.parameters())):
+        yield
 
 
 def batches(model: Classifier, count: int) -> Iterator[slice]:

@@ -6,10 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from torchcaps.analysis.inference import array, batches, evaluating, for_model, present_classes
+from torchcaps.checkpoint.scoring import THRESHOLD
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
-
-_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,7 +64,7 @@ def answers(scores: np.ndarray, *, multi_label: bool) -> np.ndarray:
     if not np.isfinite(scores).all():
         raise TorchcapsError("the model's scores are not finite: check its weights and the images")
     if multi_label:
-        return scores > _THRESHOLD
+        return scores > THRESHOLD
     return scores.argmax(axis=1, keepdims=True) == np.arange(scores.shape[1])
 
 
@@ -80,7 +79,7 @@ def mistakes_in(scores: np.ndarray, present: np.ndarray, *, multi_label: bool) -
     np.add.at(confusion, (missed[paired], extra[paired]), 1)
     wrong = np.flatnonzero(paired[:, 0])
     true, predicted = missed[wrong, 0], extra[wrong, 0]
-    padded = np.pad(scores, ((0, 0), (0, 1)), constant_values=_THRESHOLD)
+    padded = np.pad(scores, ((0, 0), (0, 1)), constant_values=THRESHOLD)
     order = np.argsort(padded[wrong, true] - padded[wrong, predicted], kind="stable")
     return Mistakes(
         accuracy=(len(scores) - len(wrong)) / len(scores),

@@ -1,17 +1,14 @@
 """Running every analysis that applies to a run."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from torchcaps.analysis import equivariance, robustness
 from torchcaps.analysis.equivariance import Equivariance, capsule_size, measure_equivariance
+from torchcaps.analysis.inference import Progress
 from torchcaps.analysis.mistakes import Mistakes, mistakes_in
 from torchcaps.analysis.perturbation import Perturbation, perturb
 from torchcaps.analysis.reconstruction import Reconstruction, reconstruct
@@ -19,11 +16,10 @@ from torchcaps.analysis.report.sampling import Sample, choose
 from torchcaps.analysis.report.subject import Subject
 from torchcaps.analysis.robustness import Robustness, measure_robustness
 from torchcaps.analysis.routing import Routing, trace_routing
+from torchcaps.progress import ProgressBar
 
 SHOWN_MISTAKES = 12
 MOST_PERTURBED_VALUES = 2_800_000  # Ten of AR CapsNet's MNIST grids.
-
-Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,23 +55,22 @@ def gather(
     passes = len(runs) * (len(sample.scored) + len(sample.distorted) * robustness.PASSES)
     passes += (len(runs) + 1) * len(sample.moved) * equivariance.PASSES
     model, split = subject.model, subject.split
-    with _progress_bar(passes, progress) as stage:
-        advance, present = stage("Mistakes"), subject.present(sample.scored)
+    with ProgressBar("Analysing", passes, shown=progress) as bar:
+        advance, present = bar.advance, subject.present(sample.scored)
         mistakes = {
             key: mistakes_in(
                 run.scores(sample.scored, advance), present, multi_label=run.run.multi_label
             )
             for key, run in runs.items()
         }
-        moved = _equivariance(runs, sample, seed, stage("Equivariance"))
-        advance, rows = stage("Robustness"), sample.distorted
+        moved = _equivariance(runs, sample, seed, advance)
+        rows = sample.distorted
         curves = {
             key: measure_robustness(
                 run.model, run.split.images(rows), run.own_labels(rows), seed=seed, progress=advance
             )
             for key, run in runs.items()
         }
-        stage("Pictures")
         routes, decodes = capsule_size(model) is not None, model.decoder is not None
         return Findings(
             subject=subject,
@@ -93,28 +88,8 @@ def gather(
         )
 
 
-@contextmanager
-def _progress_bar(passes: int, shown: bool) -> Iterator[Callable[[str], Advance]]:
-    """Yields a function that names the next stage, and returns what counts its forward passes."""
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description:<12}"), BarColumn(), TaskProgressColumn()
-    live = shown and console.is_terminal
-    with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not live
-    ) as bar:
-        task = bar.add_task("", total=passes)
-
-        def stage(name: str) -> Advance:
-            bar.update(task, description=name)
-            if shown and not live:
-                console.print(f"Report: {name.lower()} (from {bar.tasks[0].percentage:.0f}%)")
-            return lambda count: bar.advance(task, count)
-
-        yield stage
-
-
 def _equivariance(
-    runs: dict[str, Subject], sample: Sample, seed: int, advance: Advance
+    runs: dict[str, Subject], sample: Sample, seed: int, advance: Progress
 ) -> dict[str, Equivariance]:
     if len(sample.moved) == 0:  # No image has a label.
         return {}
