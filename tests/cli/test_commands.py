@@ -1,0 +1,165 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from support.runs import bars, save_bars, tiny_command
+
+from torchcaps import load
+from torchcaps.checkpoint import read_run
+from torchcaps.cli import main
+from torchcaps.cli.values import assignments
+
+NAMES = ("[red]top[/]", "=middle", "bottom\x1b[2J")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds bars.npz, a run trained on it, and one picture of each class."""
+    folder = tmp_path_factory.mktemp("commands")
+    data = save_bars(folder / "bars.npz", classes=NAMES)
+    assert main([*tiny_command(folder / "run", data, "capsnet", 10), "--lr", "0.02"]) == 0
+    (folder / "pictures").mkdir()
+    for index, image in enumerate(bars(3, seed=1)[0]):
+        Image.fromarray(image).save(folder / f"pictures/{index}.png")
+    return folder
+
+
+@pytest.fixture
+def command(folder, capsys, monkeypatch):
+    monkeypatch.chdir(folder)
+
+    def run(line):
+        capsys.readouterr()
+        status = main(line.split() if isinstance(line, str) else line)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_train_passes_its_flags_on(command, tmp_path):
+    flags = "--image-size 10x14 --fit pad --pixel-range 0 240 --seed 3 --recipe paper"
+    flags += " --set augmentation.flip=true --set optimizer=adamw --option dropout=.5"
+    status, out, err = command([*tiny_command(tmp_path, "bars.npz"), *flags.split()])
+    assert status == 0 and out.startswith(f"{tmp_path} holds the cnn") and out.count("\n") == 1
+    assert "43 training and 5 validation images of 1×10×14" in err and "Epoch 2/2: loss" in err
+    run = read_run(tmp_path)
+    assert (run.preprocessing.fit, run.preprocessing.pixel_range) == ("pad", (0, 240))
+    recipe = run.training["recipe"]
+    assert (recipe["schedule"], recipe["optimizer"]) == ("exponential", "adamw")
+    assert (recipe["augmentation"]["flip"], run.options["dropout"]) == (True, 0.5)
+    assert run.training["seed"] == 3
+
+
+def test_train_takes_the_sample_by_default_and_the_model_of_init(command, tmp_path):
+    flags = ["--init", "run", "--epochs", "1", "--batch-size", "1200", "--out", str(tmp_path)]
+    assert command(["train", *flags])[0] == 0
+    run = read_run(tmp_path)
+    assert (run.model, run.training["data"]["source"]) == ("capsnet", "mnist-sample")
+    assert run.class_names == tuple("0123456789")
+
+
+def test_values_on_the_command_line():
+    given = ["a=1", "b=1e-3", "c=False", "d=8,8", "e=[2, 3]", "f=one-cycle", "g-h=none"]
+    expected = {"a": 1, "b": 1e-3, "c": False, "d": [8, 8], "e": [2, 3], "f": "one-cycle"}
+    assert assignments("--set", given) == expected | {"g_h": None}
+
+
+def test_evaluate(command):
+    status, out, err = command("evaluate run --data bars.npz --json")
+    result = json.loads(out)
+    assert (status, result["accuracy"], result["count"]) == (0, 1, 48)
+    assert "includes training images" in err
+    _, out, _ = command("evaluate run --data bars.npz")
+    assert "Accuracy: 100.00% of 48 images" in out and "precision" in out and "Confusion" in out
+    assert "[red]top[/]" in out and "\x1b" not in out
+
+
+def test_predict(command):
+    status, out, err = command("predict run pictures/2.png pictures --json --capsules")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert (status, err) == (0, "")
+    assert [line["label"] for line in lines[1:3]] == list(NAMES[:2])
+    assert list(lines[0]) == ["path", "label", "score", "scores", "capsules"]
+    assert lines[0]["path"] == "pictures/2.png"
+    _, out, _ = command("predict run pictures")
+    assert out.startswith("pictures/0.png  [red]top[/]  (") and "\x1b" not in out
+    assert "warning: the model learned light on dark" in command("predict run pictures --invert")[2]
+
+
+def test_predict_writes_csv(command, tmp_path):
+    _, out, _ = command("predict run pictures --csv -")
+    assert [row["label"] for row in csv.DictReader(io.StringIO(out))][:2] == [NAMES[0], "'=middle"]
+    assert command(["predict", "run", "pictures", "--csv", str(tmp_path / "out.csv")])[:2] == (
+        0,
+        "",
+    )
+    assert (tmp_path / "out.csv").read_text() == out
+
+
+def test_info(command):
+    facts = json.loads(command("info --json")[1])
+    assert facts["torch"] == torch.__version__
+    out = command("info")[1]
+    for name, backend in facts["backends"].items():
+        state = "available" if backend["available"] else f"not available: {backend['reason']}"
+        assert f"{name}: {state}" in out
+    assert (facts["backends"]["cpu"]["instruction_set"] or "") in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian", "trian"),
+        ("train", "--out"),
+        ("train --out new --epochs many", "many"),
+        ("train --out new --epochs -1", "at least 1"),
+        ("train --out new --model resnet", "capsnet, ar-capsnet, cnn"),
+        ("train --out new --data absent", "absent"),
+        ("train --out new --option iterations", "KEY=VALUE"),
+        ("train --out new --set epoch=3", "did you mean 'epochs'"),
+        ("train --out new --image-size big", "HEIGHTxWIDTH"),
+        ("train --out new --recipe absent.toml", "absent.toml"),
+        ("train --out bars.npz/run", "bars.npz"),
+        ("train --out run", "--resume"),
+        ("evaluate absent", "does not exist"),
+        ("evaluate run --batch-size 0", "at least 1"),
+        ("predict run", "IMAGES"),
+        ("predict run absent.png", "absent.png"),
+        ("predict run bars.npz", "not an image"),
+        ("predict run pictures --capsules", "--json or --csv"),
+        ("predict run pictures --csv bars.npz", "not a file of predictions"),
+        ("predict run pictures --csv absent/out.csv", "does not exist"),
+    ],
+)
+def test_a_mistake_gets_a_line_or_two_and_a_status(command, folder, line, message):
+    status, out, err = command(line)
+    assert status in (1, 2) and out == ""
+    assert err.startswith("error: ") and message in err and err.count("\n") <= 2
+    assert not (folder / "new").exists()
+
+
+def test_help_does_not_import_torch():
+    program = """if True:
+        import sys
+        from torchcaps.cli import main
+        for command in ([], ["train"], ["evaluate"], ["predict"], ["report"], ["export"], ["info"]):
+            assert main([*command, "--help"]) == 0
+        sys.exit("torch" in sys.modules)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Usage: torchcaps") == 7
+
+
+def test_a_run_loads_in_a_new_process_from_its_path_alone(folder, tmp_path):
+    picture = folder / "pictures/0.png"
+    arguments = [sys.executable, "-m", "torchcaps", "predict", folder / "run", picture, "--json"]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, check=True)
+    model = load(folder / "run")
+    expected = model(model.preprocess(Image.open(picture))[None]).scores[0].tolist()
+    assert list(json.loads(done.stdout)["scores"].values()) == pytest.approx(expected, abs=1e-5)
