@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -156,7 +157,8 @@ def _translate(
     proto = program.model_proto
     graph = proto.graph
     # The exporter's notes include stack traces, and so the paths of the author's machine.
-    for part in (proto, graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.value_info]
+    for part in parts:
         part.ClearField("metadata_props")
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)

@@ -74,17 +74,6 @@ class ConvDynamicCapsules(nn.Module):
             detach=detach,
             backend=backend,
         )
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draws weights that turn capsules of length 0.5 into capsules of about that length."""
-        routing = self.routing
-        routing.reset_parameters()
-        I, N, _, D = routing.weight.shape
-        # The sum before the squash should have length 1. Uniform couplings give gain / 2, and each
-        # later iteration adds about gain² · N / (16 D), as inputs turn to outputs they agree with.
-        gain = 4 / (1 + math.sqrt(1 + (routing.iterations - 1) * N / D))
-        nn.init.normal_(routing.weight, std=gain * (N + routing.leaky) / math.sqrt(I * D))
 
     def output_size(self, size: Sequence[int]) -> tuple[int, ...]:
         """The positions along each axis for an input of this spatial size."""
