@@ -5,9 +5,11 @@
 
 namespace {
 
+constexpr Index RUN_ELEMENTS = 2048;
+
 struct Rows {
   Index rows, channels;
-  Index vectors = ceil_div(channels, LANES), run = std::max<Index>(4096 / channels, 16), runs = ceil_div(rows, run);
+  Index vectors = ceil_div(channels, LANES), run = std::max<Index>(RUN_ELEMENTS / channels, 8), runs = ceil_div(rows, run);
   Index parts = std::min(runs, 8 * thread_count());
 
   // Calls visit(part, channel, begin, end) for runs of rows that fit the cache, and each vector of channels.
@@ -36,6 +38,13 @@ struct Rows {
   }
 };
 
+// A run is read one vector of channels at a time, so the next one is fetched meanwhile.
+template <class T>
+INLINE Vec load_in_run(const T* from, Index count) {
+  prefetch(from + RUN_ELEMENTS);
+  return load(from, count);
+}
+
 struct Pair {
   Vec a{}, b{};
 };
@@ -57,10 +66,10 @@ void measure(Rows r, const T* x, float* statistics) {
   Index probes = std::min<Index>(r.rows, 61);
   for (Index probe = 0; probe < probes; probe++)
     for (Index c = 0; c < r.channels; c += LANES) centres[c / LANES] += load(x + probe * r.rows / probes * r.channels + c, r.channels - c) / float(probes);
-  double* sums = r.sum_pairs(scratch, [&](Index c, Index begin, Index end) {
+  double* sums = r.sum_pairs(scratch, [=](Index c, Index begin, Index end) {
     Pair sum;
     for (Index row = begin; row < end; row++) {
-      Vec value = load(x + row * r.channels + c, r.channels - c) - centres[c / LANES];
+      Vec value = load_in_run(x + row * r.channels + c, r.channels - c) - centres[c / LANES];
       sum.a += value, sum.b += value * value;
     }
     return sum;
@@ -85,7 +94,7 @@ EXPORT int batch_norm_forward(const void* input, const float* weight, const floa
     r.for_each_run([=](Index, Index c, Index begin, Index end) {
       Norm norm(statistics, weight, bias, channels, c, epsilon);
       for (Index at = begin * channels + c; at < end * channels; at += channels)
-        store((T*)output + at, relu(norm(load(x + at, channels - c))), channels - c);
+        store((T*)output + at, relu(norm(load_in_run(x + at, channels - c))), channels - c);
     });
   });
 }
@@ -102,7 +111,7 @@ EXPORT int batch_norm_backward(const void* input, const float* weight, const flo
       Norm norm(statistics, weight, bias, channels, c, epsilon);
       Pair sum;
       for (Index at = begin * channels + c; at < end * channels; at += channels) {
-        Vec value = load(x + at, channels - c), grad = norm.through_relu(value, load(grad_y + at, channels - c));
+        Vec value = load_in_run(x + at, channels - c), grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
         sum.a += grad, sum.b += grad * (value - norm.mean);
       }
       return Pair{sum.a, sum.b * norm.inverse_std};
@@ -115,7 +124,7 @@ EXPORT int batch_norm_backward(const void* input, const float* weight, const flo
       Vec through_mean = training ? load(grad_bias + c, channels - c) / float(rows) : Vec{};
       Vec through_variance = training ? load(grad_weight + c, channels - c) * norm.inverse_std / float(rows) : Vec{};
       for (Index at = begin * channels + c; at < end * channels; at += channels) {
-        Vec value = load(x + at, channels - c), grad = norm.through_relu(value, load(grad_y + at, channels - c));
+        Vec value = load_in_run(x + at, channels - c), grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
         store((T*)grad_input + at, norm.gain * (grad - through_mean - (value - norm.mean) * through_variance), channels - c);
       }
     });

@@ -12,7 +12,7 @@ EXPORT int convolution_backward(const Convolution* c, const void* x, const float
                                 void* grad_x, float* grad_weight, float* grad_bias, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
-    Gradients<T> tensors{(const T*)x, weight, (const T*)y, (const T*)grad_y, (T*)grad_x, grad_weight, grad_bias};
+    Gradients<T> tensors{(const T*)x, weight, {c->activation, (const T*)y, (const T*)grad_y}, (T*)grad_x, grad_weight, grad_bias};
     (c->tile_h ? spectral_backward<T> : direct_backward<T>)(*c, tensors);
   });
 }

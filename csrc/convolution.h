@@ -15,16 +15,25 @@ struct Convolution {
 
   Index taps() const { return kernel_h * kernel_w; }
   Index positions() const { return out_h * out_w; }
+};
 
-  INLINE Vec activate(Vec z) const { return activation == RELU ? relu(z) : activation == TANH ? tanh(z) : z; }
+INLINE Vec activate(Activation activation, Vec z) { return activation == RELU ? relu(z) : activation == TANH ? tanh(z) : z; }
 
-  // The gradient before the activation, from the output y and its gradient, at one offset of both.
-  template <class T>
-  INLINE Vec gradient(const T* y, const T* grad_y, Index at, Index count) const {
+// The gradient before the activation, from the output y and its gradient.
+template <class T>
+struct OutputGradient {
+  Activation activation;
+  const T *y, *grad_y;
+
+  INLINE Vec read(Index at, Index count) const {
     Vec grad = load(grad_y + at, count);
     if (activation == NONE) return grad;
     Vec out = load(y + at, count);
     return activation == RELU ? select((Bits)(out <= 0.f), Vec{}, grad) : grad * (1.f - out * out);
+  }
+  INLINE void fetch(Index at) const {
+    prefetch(grad_y + at);
+    if (activation != NONE) prefetch(y + at);
   }
 };
 
@@ -39,7 +48,7 @@ template <class T>
 struct Gradients {
   const T* x;
   const float* weight;
-  const T *y, *grad_y;
+  OutputGradient<T> output;
   T* grad_x;  // Null if it is not wanted.
   float *grad_weight, *grad_bias;
 };

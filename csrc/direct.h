@@ -12,7 +12,7 @@ struct Direct : Convolution {
 
   // Images in a block: enough rows to pay for reading the weights, while the block stays in cache.
   Index block_images(Index element_bytes) const {
-    Index fitting = (256 << 10) / ((image + positions() * outputs) * element_bytes);
+    Index fitting = (256 << 10) / ((image + positions() * outputs) * item_groups() * element_bytes);
     return std::clamp<Index>(std::min(ceil_div(384, positions()), std::max(fitting, ceil_div(96, positions()))), 1, batch);
   }
 
@@ -29,15 +29,21 @@ struct Direct : Convolution {
   // Where a patch's element (ky, kx, channel) lies in one output's weights (channel, ky, kx).
   Index in_weights(Index element) const { return element % inputs * taps() + element / inputs; }
 
-  // Calls copy(offset in the padded image, offset in the map's image, count) for each run of
-  // elements that the two have in common.
+  // Calls copy(n, offset in the padded image, offset in the map's image, count) for each vector that
+  // the two have in common, for images n = 0, step, … below `images`.
   template <class Copy>
-  INLINE void for_each_run(Index group, Copy copy) const {
-    Index rows = std::min(height, padded_h - top), columns = std::min(width, padded_w - left);
-    Index pixels = groups == 1 ? std::max<Index>(columns, 1) : 1;
-    for (Index y = 0; y < rows; y++)
-      for (Index x = 0; x < columns; x += pixels)
-        copy((y + top) * line + (x + left) * inputs, ((y * width + x) * groups + group) * inputs, pixels * inputs);
+  INLINE void for_each_vector(Index group, Index images, Index step, Copy copy) const {
+    const Index rows = std::min(height, padded_h - top), columns = std::min(width, padded_w - left);
+    // One group's channels of neighbouring pixels are neighbours only if it is the only group.
+    const Index runs = groups == 1 ? 1 : columns, length = groups == 1 ? columns * inputs : inputs;
+    const Index pixel = groups * inputs, map_line = width * pixel, line = this->line;
+    const Index padded = top * line + left * inputs, plain = group * inputs;
+    for (Index n = 0; n < images; n += step)
+      for (Index y = 0; y < rows; y++)
+        for (Index x = 0; x < runs; x++)
+          for (Index i = 0; i < length; i += LANES) copy(n, padded + y * line + x * length + i, plain + y * map_line + x * pixel + i, length - i);
   }
   Index map_image() const { return height * width * groups * inputs; }
+  // How far ahead of a map with this many channels to fetch: whole pixels, to stay within a group.
+  static Index lookahead(Index channels) { return std::max<Index>(16, 2048 / channels) * channels; }
 };

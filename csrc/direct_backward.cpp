@@ -44,15 +44,18 @@ struct Backward : Direct {
   // Reads a block of the output's gradient into `panels`, for the weights' gradient, and into
   // `rows` [row][outputs] unless that is null, for the input's. Adds it to the bias's gradient.
   void read_gradient(Index group, Index first, Index count, Panels layout, Vec* panels, T* rows, Vec* bias_sums) const {
-    Index all = groups * outputs, row_size = out_vectors * LANES;
+    const Index outputs = this->outputs, all = groups * outputs, row_size = out_vectors * LANES, positions = this->positions();
+    const Index start = first * positions * all + group * outputs, ahead = lookahead(all);
+    const OutputGradient<T> output = t.output;
     for (Index n = 0, k = 0; n < count; n += P) {
-      for (Index position = 0; position < positions(); position++, k++) {
-        for (Index v = 0; v < out_vectors; v++) {
+      for (Index position = 0; position < positions; position++, k++) {
+        for (Index v = 0; v < layout.vectors; v++) {
           Vec total{};
-          panels[layout.first(v) + k * layout.stride(v)] = pack_each<T>([&](Index p) {
+          panels[layout.first(v) + k * layout.stride(v)] = pack_each<T>([&](Index p) ALWAYS_INLINE {
             if (n + p >= count) return Vec{};
-            Index row = (n + p) * positions() + position;
-            Vec grad = gradient(t.y, t.grad_y, (first * positions() + row) * all + group * outputs + v * LANES, outputs - v * LANES);
+            Index row = (n + p) * positions + position, at = start + row * all + v * LANES;
+            output.fetch(at + ahead);
+            Vec grad = output.read(at, outputs - v * LANES);
             if (rows) store(rows + row * row_size + v * LANES, grad);
             total += grad;
             return grad;
@@ -65,16 +68,15 @@ struct Backward : Direct {
 
   // The padding of `words` is already zero, and stays so.
   void read_input(Index group, Index first, Index count, float* words) const {
-    for (Index n = 0; n < count; n += P) {
-      for_each_run(group, [&](Index padded, Index plain, Index length) {
-        for (Index i = 0; i < length; i += LANES) {
-          Vec word = pack_each<T>([&](Index p) {
-            return n + p < count ? load(t.x + (first + n + p) * map_image() + plain + i, length - i) : Vec{};
-          });
-          store(words + n / P * image + padded + i, word, length - i);
-        }
+    const Index image = this->image, map_image = this->map_image(), ahead = lookahead(groups * inputs);
+    const T* x = t.x + first * map_image;
+    for_each_vector(group, count, P, [=](Index n, Index padded, Index plain, Index length) {
+      Vec word = pack_each<T>([&](Index p) {
+        prefetch(x + (n + p) * map_image + plain + ahead);
+        return n + p < count ? load(x + (n + p) * map_image + plain, length) : Vec{};
       });
-    }
+      store(words + n / P * image + padded, word, length);
+    });
   }
 
   // Multiplies each row's gradient into a patch, and adds the overlapping patches up.
@@ -98,12 +100,12 @@ struct Backward : Direct {
         }
       }
     }
-    for (Index n = 0; n < count; n++) {
-      for_each_run(group, [&](Index padded, Index plain, Index length) {
-        for (Index i = 0; i < length; i += LANES)
-          store(t.grad_x + (first + n) * map_image() + plain + i, load(sums + n * image + padded + i), length - i);
-      });
-    }
+    const Index image = this->image, map_image = this->map_image(), ahead = lookahead(groups * inputs);
+    T* grad_x = t.grad_x + first * map_image;
+    for_each_vector(group, count, 1, [=](Index n, Index padded, Index plain, Index length) {
+      prefetch(grad_x + n * map_image + plain + ahead);
+      store(grad_x + n * map_image + plain, load(sums + n * image + padded), length);
+    });
   }
 
   void write_parameters(const Vec* partial, Index parts) const {

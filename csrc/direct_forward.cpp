@@ -8,12 +8,12 @@ constexpr Index STRIP = 24;  // Rows that are multiplied before they are written
 // The padding of `to` is already zero, and stays so.
 template <class From, class To>
 void copy_padded(const Direct& c, const From* x, Index group, Index first, Index images, To* to) {
-  for (Index n = 0; n < images; n++) {
-    c.for_each_run(group, [&](Index padded, Index plain, Index count) {
-      for (Index i = 0; i < count; i += LANES)
-        store(to + n * c.image + padded + i, load(x + (first + n) * c.map_image() + plain + i, count - i), count - i);
-    });
-  }
+  const Index image = c.image, map_image = c.map_image(), ahead = c.lookahead(c.groups * c.inputs);
+  c.for_each_vector(group, images, 1, [=](Index n, Index padded, Index plain, Index count) {
+    const From* from = x + (first + n) * map_image + plain;
+    prefetch(from + ahead);
+    store(to + n * image + padded, load(from, count), count);
+  });
 }
 
 // With few rows, repacking the weights would cost more than using them. So the operands swap: the
@@ -53,7 +53,7 @@ void few_rows(const Direct& c, Forward<T> t) {
       }
     }
     for (Index v = 0; v < vectors; v++) {
-      for (Index n = 0; n < count; n++) column[n] = c.activate(sums[n * vectors + v] + t.bias[first + n]);
+      for (Index n = 0; n < count; n++) column[n] = activate(c.activation, sums[n * vectors + v] + t.bias[first + n]);
       lanes_to_rows(column, count, t.y + v * LANES * all + first, all, rows - v * LANES);
     }
   });
@@ -72,6 +72,12 @@ void pack_weights(const Direct& c, const float* weight, Panels layout, Vec* pack
       for (Index e = 0; e < c.run; e += PER_WORD<T>, to += stride)
         *to = pack_each<T>([&](Index p) { return e + p < c.run ? lanes[order[ky * c.run + e + p]] : Vec{}; });
   });
+}
+
+template <class T>
+void write_strip(Activation activation, const Vec* sums, const Vec* bias, Index rows, Index vectors, T* out, Index stride, Index columns) {
+  for (Index r = 0; r < rows; r++)
+    for (Index v = 0; v < vectors; v++) store(out + r * stride + v * LANES, activate(activation, sums[r * vectors + v] + bias[v]), columns - v * LANES);
 }
 
 }  // namespace
@@ -104,10 +110,10 @@ void direct_forward(const Convolution& shape, Forward<T> t) {
         for (Index v = 0; v < vectors; v++) bias[v] = load(t.bias + group * c.outputs + column + v * LANES, left - v * LANES);
         for (Index row = rows.begin; row < rows.end; row += STRIP) {
           Index end = std::min(row + STRIP, rows.end);
-          multiply<T>({padded, starts, steps, layout.depth}, row, end, weights + group * layout.size() + layout.start(p), vectors, {sums, vectors});
           T* out = t.y + (first * c.positions() + row) * all + group * c.outputs + column;
-          for (Index r = 0; r < end - row; r++)
-            for (Index v = 0; v < vectors; v++) store(out + r * all + v * LANES, c.activate(sums[r * vectors + v] + bias[v]), left - v * LANES);
+          for (Index r = 0; r < end - row; r++) prefetch(out + r * all, vectors * LANES);
+          multiply<T>({padded, starts, steps, layout.depth}, row, end, weights + group * layout.size() + layout.start(p), vectors, {sums, vectors});
+          write_strip(c.activation, sums, bias, end - row, vectors, out, all, left);
         }
       }
     }

@@ -25,69 +25,65 @@ struct Routing {
 
   void read_inputs(Index block, Index i, Index count, Vec* to) const {
     rows_to_lanes(u + (block * LANES * I + i) * K, I * K, samples(block), count * K, to);
+    for (Index b = 0; b < samples(block); b++) prefetch(u + ((block * LANES + b) * I + i + count) * K, count * K);
   }
 
-  void cast_votes(const Vec* capsule, Index i, Vec* votes) const {
-    const float* matrices = weight + i % T * JD * K;
-    for (Index j = 0; j < J; j++) combine(votes + j * D, 1, D, capsule, 1, K, {matrices + j * K * D, 1, D});
-  }
-
-  void agreements(const Vec* votes, const Vec* with, Vec* to) const {
-    for (Index j = 0; j < J; j++) to[j] = dot(votes + j * D, with + j * D, D);
-  }
-
-  void couple(Index t, const Vec* votes, const Vec* earlier, Vec* c) const {
-    if (t == 0) {
-      std::fill_n(c, J, splat(1.f / (J + leaky)));
-      return;
-    }
-    agreements(votes, earlier, c);
-    softmax(c, J, leaky);
-  }
-
-  void add_weighted(Vec* to, const Vec* factors, const Vec* capsules) const {
-    for (Index j = 0; j < J; j++) add_scaled(to + j * D, factors[j], capsules + j * D, D);
-  }
-
-  // v = squash(s) + plus
-  void squash(const Vec* s, const Vec* plus, Vec* v) const {
-    for (Index j = 0; j < JD; j += D) {
-      Vec square = dot(s + j, s + j, D), scale = sqrt(square) / (1.f + square);
-      for (Index d = j; d < j + D; d++) v[d] = plus ? s[d] * scale + plus[d] : s[d] * scale;
+  // Casts capsule i's votes, or adds them with `Add`, and calls use(j) after each. Work that waits on
+  // the cache belongs there, where it overlaps with the next vote's arithmetic.
+  template <bool Add = false, class Use>
+  INLINE void cast_votes(const Vec* capsule, Index i, Vec* votes, Use use) const {
+    const Index J = this->J, K = this->K, D = this->D;
+    const float* matrix = weight + i % T * JD * K;
+    for (Index j = 0; j < J; j++, matrix += K * D) {
+      for (Index n = 0; n < K * D; n += 16) __builtin_prefetch(matrix + 512 + n);
+      combine<Add>(votes + j * D, 1, D, capsule, 1, K, {matrix, 1, D});
+      use(j);
     }
   }
 
-  void squash_backward(const Vec* s, const Vec* grad_v, Vec* grad_s) const {
-    for (Index j = 0; j < JD; j += D) {
-      Vec square = dot(s + j, s + j, D), length = sqrt(square), shrink = 1.f / (1.f + square);
-      Vec along = select((Bits)(length == 0.f), Vec{}, dot(s + j, grad_v + j, D) / length);
-      along *= (1.f - square) * shrink * shrink;
-      for (Index d = j; d < j + D; d++) grad_s[d] = grad_v[d] * (length * shrink) + s[d] * along;
-    }
+  INLINE Vec agreement(Index j, const Vec* votes, const Vec* with) const { return dot(votes + j * D, with + j * D, D); }
+  float uniform() const { return 1.f / (J + leaky); }
+
+  void squash_all(Vec* s) const {
+    for (Index j = 0; j < JD; j += D) squash(s + j, s + j, D);
+  }
+  void squash_all_backward(const Vec* s, const Vec* grad_v, Vec* grad_s) const {
+    for (Index j = 0; j < JD; j += D) squash_backward(s + j, grad_v + j, grad_s + j, D);
   }
 
-  // One pass. Calls finish(block, Σ_i factors[i,j] · vote[i,j]), where weigh(block, i, votes,
-  // factors) fills the first J of 3·J vectors. A small batch is split over i to use every thread.
-  template <class Weigh, class Finish>
-  void stream(Weigh weigh, Finish finish) const {
+  // One pass. Calls finish(block, Σ_i factors[i,j] · vote[i,j]). For each i, probe(block, j, votes,
+  // work) sees each vote; then weigh(block, i, work) leaves the factors in the first J of work's 3·J
+  // vectors. With `plain`, the factors are 1 instead. A small batch is split over i to use every thread.
+  template <class Probe, class Weigh, class Finish>
+  void stream(bool plain, Probe probe, Weigh weigh, Finish finish) const {
     Index runs = ceil_div(I, RUN), slices = std::clamp<Index>(ceil_div(8 * thread_count(), blocks), 1, ceil_div(I + 1, 64));
     Scratch shared;
     Vec* partial = shared.take<Vec>(blocks * slices * JD);
     parallel(blocks * slices, [&](Index item, Scratch& scratch) {
-      Vec *inputs = scratch.take<Vec>(RUN * K), *votes = scratch.take<Vec>(JD), *factors = scratch.take<Vec>(3 * J);
+      Vec *inputs = scratch.take<Vec>(RUN * K), *votes = scratch.zeros<Vec>(JD), *work = scratch.zeros<Vec>(3 * J);
       Vec* total = partial + item * JD;
       zero(total, JD);
+      // A vote is added to the total just before the next capsule's replaces it.
+      auto settle = [=, D = D](Index j) ALWAYS_INLINE { add_scaled(total + j * D, work[j], votes + j * D, D); };
       Index block = item / slices;
       Share share(runs, slices, item % slices);
       for (Index first = share.begin * RUN; first < share.end * RUN; first += RUN) {
         Index count = std::min(RUN, I - first);
         read_inputs(block, first, count, inputs);
         for (Index n = 0; n < count; n++) {
-          cast_votes(inputs + n * K, first + n, votes);
-          weigh(block, first + n, votes, factors);
-          add_weighted(total, factors, votes);
+          if (plain) {
+            cast_votes<true>(inputs + n * K, first + n, total, [](Index) {});
+            continue;
+          }
+          settle(0);
+          cast_votes(inputs + n * K, first + n, votes, [&](Index j) ALWAYS_INLINE {
+            probe(block, j, votes, work);
+            if (j + 1 < J) settle(j + 1);
+          });
+          weigh(block, first + n, work);
         }
       }
+      for (Index j = 0; j < J; j++) settle(j);
     });
     parallel(blocks, [&](Index block, Scratch&) {
       Vec* total = partial + block * slices * JD;
@@ -101,29 +97,43 @@ struct Backward : Routing {
   const float* grad_couplings;
   Vec *earlier, *grad_sums;  // V_t and the gradient of s_t, as [iterations, blocks, J·D].
 
-  // The couplings c of iteration t ≥ 1 and their logits' gradient; `spare` is J more vectors.
-  void grad_logits(Index t, Index block, Index i, const Vec* votes, Vec* grad, Vec* c, Vec* spare) const {
-    couple(t, votes, earlier + state(t, block), c);
-    agreements(votes, grad_sums + state(t, block), grad);
-    if (grad_couplings) {
-      rows_to_lanes(grad_couplings + couplings_at(t, block, i), I * J, samples(block), J, spare);
-      add_scaled(grad, splat(1.f), spare, J);
-    }
-    softmax_backward(grad, c, J);
+  // An iteration's work space is [3][J]: the couplings' gradient, the logits, and a spare.
+  INLINE void probe(Index t, Index block, Index j, const Vec* votes, Vec* work) const {
+    work[j] = agreement(j, votes, grad_sums + state(t, block));
+    work[J + j] = agreement(j, votes, earlier + state(t, block));
   }
 
-  // The gradient of one capsule's votes: Σ_t c_t · grad s_t + grad logit_t · V_t.
-  void grad_votes(Index block, Index i, const Vec* votes, bool detach, Vec* work, Vec* grad) const {
-    Vec *c = work, *logits = work + J;
-    zero(grad, JD);
-    for (Index t = detach ? iterations - 1 : 0; t < iterations; t++) {
-      if (t == 0 || detach) {
-        couple(t, votes, earlier + state(t, block), c);
-      } else {
-        grad_logits(t, block, i, votes, logits, c, work + 2 * J);
-        add_weighted(grad, logits, earlier + state(t, block));
+  // After that, makes it the logits' gradient and the couplings. For t ≥ 1.
+  void weigh(Index t, Index block, Index i, Vec* work) const {
+    softmax(work + J, J, leaky);
+    if (grad_couplings) {
+      rows_to_lanes(grad_couplings + couplings_at(t, block, i), I * J, samples(block), J, work + 2 * J);
+      add_scaled(work, splat(1.f), work + 2 * J, J);
+    }
+    softmax_backward(work, work + J, J);
+  }
+
+  // Replaces the votes by their gradient, Σ_t c_t · grad s_t + grad logit_t · V_t, and passes it on to the capsule.
+  void pass_back(Index block, Index i, const Vec* capsule, bool detach, Vec* work, Vec* votes, Vec* grad_capsule) const {
+    const Index J = this->J, K = this->K, D = this->D, from = std::max<Index>(detach ? iterations - 1 : 0, 1);
+    cast_votes(capsule, i, votes, [&](Index j) ALWAYS_INLINE {
+      for (Index t = from; t < iterations; t++) probe(t, block, j, votes, work + 3 * J * t);
+    });
+    for (Index t = from; t < iterations; t++) weigh(t, block, i, work + 3 * J * t);
+    const float* matrix = weight + i % T * JD * K;
+    const float first_coupling = detach && iterations > 1 ? 0.f : uniform();
+    zero(grad_capsule, K);
+    for (Index j = 0; j < J; j++, matrix += K * D) {
+      Vec* grad = votes + j * D;
+      const Vec* grad_s = grad_sums + state(0, block) + j * D;
+      for (Index d = 0; d < D; d++) grad[d] = first_coupling * grad_s[d];
+      for (Index t = from; t < iterations; t++) {
+        const Vec c = work[3 * J * t + J + j], grad_logit = detach ? Vec{} : work[3 * J * t + j];
+        const Vec* outputs = earlier + state(t, block) + j * D;
+        grad_s = grad_sums + state(t, block) + j * D;
+        UNROLL_4 for (Index d = 0; d < D; d++) grad[d] += c * grad_s[d] + grad_logit * outputs[d];
       }
-      add_weighted(grad, c, grad_sums + state(t, block));
+      combine<true>(grad_capsule, 1, K, grad, 1, D, {matrix, D, 1});
     }
   }
 
@@ -133,18 +143,14 @@ struct Backward : Routing {
     parallel(ceil_div(T, run), [&](Index item, Scratch& scratch) {
       Index first = item * run, count = std::min(run, T - first);
       Vec *inputs = scratch.take<Vec>(count * K), *grad_inputs = scratch.take<Vec>(count * K);
-      Vec *votes = scratch.take<Vec>(JD), *grad = scratch.take<Vec>(JD), *work = scratch.take<Vec>(3 * J);
+      Vec *votes = scratch.take<Vec>(JD), *work = scratch.take<Vec>(3 * J * iterations);
       Vec *rows = scratch.zeros<Vec>(LANES * vectors), *grad_matrices = scratch.zeros<Vec>(count * K * vectors);
       for (Index block = 0; block < blocks; block++) {
         for (Index i = first; i < I; i += T) {
           read_inputs(block, i, count, inputs);
-          zero(grad_inputs, count * K);
           for (Index n = 0; n < count; n++) {
-            cast_votes(inputs + n * K, i + n, votes);
-            grad_votes(block, i + n, votes, detach, work, grad);
-            const float* matrices = weight + (first + n) * JD * K;
-            for (Index j = 0; j < J; j++) combine<true>(grad_inputs + n * K, 1, K, grad + j * D, 1, D, {matrices + j * K * D, D, 1});
-            lanes_to_rows(grad, JD, (float*)rows, vectors * LANES, LANES);
+            pass_back(block, i + n, inputs + n * K, detach, work, votes, grad_inputs + n * K);
+            lanes_to_rows(votes, JD, (float*)rows, vectors * LANES, LANES);
             add_outer_products(grad_matrices + n * K * vectors, inputs + n * K, K, rows, vectors, samples(block));
           }
           lanes_to_rows(grad_inputs, count * K, grad_u + (block * LANES * I + i) * K, I * K, samples(block));
@@ -168,17 +174,19 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
     Routing r{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
     Scratch scratch;
     Vec* earlier = scratch.zeros<Vec>(r.blocks * r.JD);
+    if (couplings) std::fill_n(couplings, B * I * J, r.uniform());
     for (Index t = 0; t < iterations; t++) {
-      r.stream([&](Index block, Index i, const Vec* votes, Vec* c) {
-        r.couple(t, votes, earlier + block * r.JD, c);
+      r.stream(t == 0, [&](Index block, Index j, const Vec* votes, Vec* c) ALWAYS_INLINE {
+        c[j] = r.agreement(j, votes, earlier + block * r.JD);
+      }, [&](Index block, Index i, Vec* c) {
+        softmax(c, J, leaky);
         if (couplings) lanes_to_rows(c, J, couplings + r.couplings_at(t, block, i), I * J, r.samples(block));
       }, [&](Index block, Vec* s) {
-        if (bias) for (Index n = 0; n < r.JD; n++) s[n] += bias[n];
+        for (Index n = 0; n < r.JD; n++) s[n] = s[n] * (t ? 1.f : r.uniform()) + (bias ? bias[n] : 0.f);
         lanes_to_rows(s, r.JD, sums + r.sums_at(t, block), r.JD, r.samples(block));
-        Vec* running = earlier + block * r.JD;
-        bool last = t == iterations - 1;
-        r.squash(s, last ? nullptr : running, running);
-        if (last) lanes_to_rows(running, r.JD, v + r.sums_at(0, block), r.JD, r.samples(block));
+        r.squash_all(s);
+        add_scaled(earlier + block * r.JD, splat(1.f), s, r.JD);
+        if (t == iterations - 1) lanes_to_rows(s, r.JD, v + r.sums_at(0, block), r.JD, r.samples(block));
       });
     }
   });
@@ -192,7 +200,7 @@ EXPORT int dynamic_routing_backward(const float* u, const float* weight, const f
     Routing sizes{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
     Index JD = sizes.JD, states = iterations * sizes.blocks * JD, last = iterations - 1;
     Scratch shared;
-    Backward r{sizes, grad_couplings, shared.take<Vec>(states), shared.take<Vec>(states)};
+    Backward r{sizes, grad_couplings, shared.zeros<Vec>(states), shared.zeros<Vec>(states)};
     // An earlier output reaches the loss through every later V, so its gradient is their sum.
     Vec* grad_later = shared.zeros<Vec>(r.blocks * JD);
     auto read_sums = [&](Index t, Index block, Vec* s) { rows_to_lanes(sums + r.sums_at(t, block), JD, r.samples(block), JD, s); };
@@ -201,26 +209,29 @@ EXPORT int dynamic_routing_backward(const float* u, const float* weight, const f
       Vec *s = scratch.take<Vec>(JD), *grad = scratch.take<Vec>(JD);
       for (Index t = 0; t < last; t++) {
         read_sums(t, block, s);
-        r.squash(s, t ? r.earlier + r.state(t, block) : nullptr, r.earlier + r.state(t + 1, block));
+        r.squash_all(s);
+        for (Index n = 0; n < JD; n++) r.earlier[r.state(t + 1, block) + n] = r.earlier[r.state(t, block) + n] + s[n];
       }
       read_sums(last, block, s);
       rows_to_lanes(grad_v + r.sums_at(0, block), JD, r.samples(block), JD, grad);
-      r.squash_backward(s, grad, r.grad_sums + r.state(last, block));
+      r.squash_all_backward(s, grad, r.grad_sums + r.state(last, block));
     });
     for (Index t = last; t > 0 && !detach && B > 0; t--) {
-      r.stream([&](Index block, Index i, const Vec* votes, Vec* work) {
-        r.grad_logits(t, block, i, votes, work, work + J, work + 2 * J);
+      r.stream(false, [&](Index block, Index j, const Vec* votes, Vec* work) ALWAYS_INLINE {
+        r.probe(t, block, j, votes, work);
+      }, [&](Index block, Index i, Vec* work) {
+        r.weigh(t, block, i, work);
       }, [&](Index block, Vec* grad_earlier) {
         add_scaled(grad_later + block * JD, splat(1.f), grad_earlier, JD);
         Vec* s = grad_earlier;  // Its memory is free again.
         read_sums(t - 1, block, s);
-        r.squash_backward(s, grad_later + block * JD, r.grad_sums + r.state(t - 1, block));
+        r.squash_all_backward(s, grad_later + block * JD, r.grad_sums + r.state(t - 1, block));
       });
     }
     r.input_gradients(detach, grad_u, grad_weight);
 
     Vec* bias_lanes = shared.zeros<Vec>(JD);
-    for (Index at = r.state(detach ? last : 0, 0); at < states; at += JD) add_scaled(bias_lanes, splat(1.f), r.grad_sums + at, JD);
+    for (Index at = 0; at < states; at += JD) add_scaled(bias_lanes, splat(1.f), r.grad_sums + at, JD);
     zero(grad_bias, JD);
     for (Index n = 0; n < JD; n++)
       for (Index lane = 0; lane < LANES; lane++) grad_bias[n] += bias_lanes[n][lane];

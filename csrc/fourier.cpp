@@ -39,7 +39,7 @@ void transform(Vec* line, Index along, Index across, Index count) {
         if (circle.cos[f * i % N] != 0) cosines[i % 2] += even[i] * circle.cos[f * i % N];
         if (i < H && circle.sin[f * i % N] != 0) sines[i % 2] += odd[i % H] * circle.sin[f * i % N];
       }
-      auto write = [&](int g, Vec c, Vec s) __attribute__((always_inline)) {
+      auto write = [&](int g, Vec c, Vec s) ALWAYS_INLINE {
         bool real = g == 0 || g == H;
         line[g * along] = Transposed && !real ? c + s : c;
         if (!real) line[(Transposed ? N - g : H + g) * along] = Transposed ? c - s : s;

@@ -35,27 +35,28 @@ struct Fourier {
   // Fills a tile with value(y, x) on its first used_h × used_w places and zeros, and transforms it.
   template <class Value>
   INLINE void analyse(Tile& tile, Index used_h, Index used_w, Value value) const {
-    for (Index y = 0; y < used_h; y++) {
-      for (Index x = 0; x < w; x++) tile.at(y, x) = x < used_w ? value(y, x) : Vec{};
-    }
-    for (Index x = 0; x < w; x++) {
-      for (Index y = used_h; y < h; y++) tile.at(y, x) = Vec{};
+    const Index h = this->h, w = this->w;
+    for (Index y = 0; y < h; y++) {
+      Index x = 0;
+      if (y < used_h) for (; x < used_w; x++) tile.at(y, x) = value(y, x);
+      for (; x < w; x++) *opaque(&tile.at(y, x)) = Vec{};  // Left alone, this would become a slow call of memset.
     }
     rows(tile.values, 1, Tile::STRIDE, used_h);
     columns(tile.values, Tile::STRIDE, 1, w);
   }
 
-  // Writes the bins of PER_WORD<T> analysed tiles as words, `stride` vectors apart.
+  // Writes the bins of PER_WORD<T> analysed tiles, which lie `gap` apart, as words `stride` vectors apart.
   template <class T, Role role>
-  void expand(Tile* tiles, Vec* to, Index stride) const {
-    auto emit = [&](auto value) __attribute__((always_inline)) {
+  __attribute__((flatten, noinline)) void expand(Tile* tiles, Vec* to, Index stride, Index gap = 1) const {
+    const float scale = this->scale;
+    auto emit = [&](auto value) ALWAYS_INLINE {
       *to = pack_each<T>(value);
       to += stride;
     };
-    auto complex = [&](auto real_part, auto imaginary_part) __attribute__((always_inline)) {
+    auto complex = [&](auto real_part, auto imaginary_part) ALWAYS_INLINE {
       Vec a[PER_WORD<T>], b[PER_WORD<T>];
       UNROLL for (Index p = 0; p < PER_WORD<T>; p++) {
-        a[p] = real_part(tiles[p]), b[p] = imaginary_part(tiles[p]);
+        a[p] = real_part(tiles[p * gap]), b[p] = imaginary_part(tiles[p * gap]);
         if (role == Role::OUTPUT) a[p] *= 2 * scale, b[p] *= 2 * scale;
       }
       emit([&](Index p) { return role == Role::INPUT ? a[p] - b[p] : a[p]; });
@@ -63,7 +64,7 @@ struct Fourier {
       emit([&](Index p) { return role == Role::INPUT ? b[p] : a[p] + b[p]; });
     };
     for_each_frequency([&](Index y, Index x) {
-      emit([&](Index p) { return tiles[p].at(y, x) * (role == Role::OUTPUT ? scale : 1.f); });
+      emit([&](Index p) { return tiles[p * gap].at(y, x) * (role == Role::OUTPUT ? scale : 1.f); });
     }, [&](Index y, Index x, Index sine_y, Index sine_x) {
       complex([&](Tile& t) { return t.at(y, x); }, [&](Tile& t) { return t.at(sine_y, sine_x); });
     }, [&](Index y, Index x, Index sine_y, Index sine_x) {
@@ -74,8 +75,9 @@ struct Fourier {
 
   // The transpose of `analyse` and `expand`: from bins, `stride` vectors apart, to a tile's first rows.
   template <Role role>
-  void synthesise(const Vec* from, Index stride, Tile& tile, Index used_h) const {
-    auto complex = [&](Vec& a, Vec& b) __attribute__((always_inline)) {
+  __attribute__((flatten, noinline)) void synthesise(const Vec* from, Index stride, Tile& tile, Index used_h) const {
+    const float scale = this->scale;
+    auto complex = [&](Vec& a, Vec& b) ALWAYS_INLINE {
       Vec first = from[0], second = from[stride], third = from[2 * stride];
       from += 3 * stride;
       a = role == Role::INPUT ? first - second : first + third;

@@ -26,6 +26,9 @@ template <bool Add = false>
 INLINE void combine(Vec* out, Index out_stride, Index outs, const Vec* in, Index in_stride, Index ins, Scalars w) {
   auto from = [&](Index o) { return Scalars{w.data + o * w.out_stride, w.out_stride, w.in_stride}; };
   Index o = 0;
+  if constexpr (LANES == 16) {
+    for (; o + 16 <= outs; o += 16) combine_block<Add, 16>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
+  }
   for (; o + 8 <= outs; o += 8) combine_block<Add, 8>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
   for (; o + 4 <= outs; o += 4) combine_block<Add, 4>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
   for (; o < outs; o++) combine_block<Add, 1>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
@@ -48,7 +51,7 @@ INLINE Vec dot(const Vec* a, const Vec* b, Index count) {
 
 // out += factor · in
 INLINE void add_scaled(Vec* out, Vec factor, const Vec* in, Index count) {
-  _Pragma("GCC unroll 4") for (Index i = 0; i < count; i++) out[i] += factor * in[i];
+  UNROLL_4 for (Index i = 0; i < count; i++) out[i] += factor * in[i];
 }
 
 // In place. `leaky` adds one more logit, fixed at 0.
@@ -65,4 +68,16 @@ INLINE void softmax(Vec* x, Index count, bool leaky = false) {
 INLINE void softmax_backward(Vec* grad, const Vec* c, Index count) {
   Vec mean = dot(grad, c, count);
   for (Index i = 0; i < count; i++) grad[i] = c[i] * (grad[i] - mean);
+}
+
+// v = squash(s) for one capsule of `size` elements.
+INLINE void squash(const Vec* s, Vec* v, Index size) {
+  Vec square = dot(s, s, size), scale = sqrt(square) / (1.f + square);
+  for (Index d = 0; d < size; d++) v[d] = s[d] * scale;
+}
+
+INLINE void squash_backward(const Vec* s, const Vec* grad_v, Vec* grad_s, Index size) {
+  Vec square = dot(s, s, size), length = sqrt(square), shrink = 1.f / (1.f + square);
+  Vec along = select((Bits)(length == 0.f), Vec{}, dot(s, grad_v, size) / length) * ((1.f - square) * shrink * shrink);
+  for (Index d = 0; d < size; d++) grad_s[d] = grad_v[d] * (length * shrink) + s[d] * along;
 }

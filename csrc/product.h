@@ -55,7 +55,7 @@ INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 struct Left {
   const void* base;
   const Index *rows, *steps;
-  Index depth;
+  Index depth;  // At least 1.
 };
 
 struct Result {
@@ -64,28 +64,41 @@ struct Result {
   bool add = false;
 };
 
+// Hides a pointer's value, or the compiler works out every address ahead and spills them.
+template <class T>
+INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class T, int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(const Left& left, Index first_row, const Vec* panel, Result result, const char* ahead) {
+__attribute__((noinline)) void multiply_tile(const Left& left, const Index* offsets, const Vec* panel, const Result& result, Vec* out, const char* ahead) {
   const char* rows[Rows];
   Vec sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; r++) {
-    rows[r] = (const char*)left.base + left.rows[first_row + r];
+    rows[r] = opaque((const char*)left.base + offsets[r]);
     UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = Vec{};
-    if (result.add) UNROLL for (int v = 0; v < Vectors; v++) __builtin_prefetch(result.data + r * result.stride + v);
   }
-  for (const Index *step = left.steps, *end = step + left.depth; step < end; step++, panel += Vectors, ahead += 4 * Rows) {
+  Vec* row = out;
+  UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + result.stride)) UNROLL for (int v = 0; v < Vectors; v++) __builtin_prefetch(row + v);
+  const Index *step = left.steps, *end = step + left.depth;
+  do {
     Vec right[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) right[v] = panel[v];
-    __builtin_prefetch(ahead, 0, 2);
+    prefetch(ahead);
     UNROLL for (int r = 0; r < Rows; r++) {
       uint32_t word;
       std::memcpy(&word, rows[r] + *step, 4);
       UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add<T>(sums[r][v], (Vec)(word + Bits{}), right[v]);
     }
-  }
-  UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int v = 0; v < Vectors; v++) {
-    Vec& out = result.data[r * result.stride + v];
-    out = result.add ? out + sums[r][v] : sums[r][v];
+    panel += Vectors, ahead += 4 * Rows;
+  } while (++step < end);
+  const Index stride = result.stride;
+  row = opaque(out);
+  if (result.add) {
+    UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + stride)) UNROLL for (int v = 0; v < Vectors; v++) row[v] += sums[r][v];
+  } else {
+    UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + stride)) UNROLL for (int v = 0; v < Vectors; v++) row[v] = sums[r][v];
   }
 }
 
@@ -93,8 +106,8 @@ template <class T, int Vectors>
 void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, Result result, const void* ahead) {
   constexpr int Rows = LANES == 16 && Vectors < 4 ? MOST_ROWS : 6;
   auto tile = [&](auto kernel, Index r) {
-    Result part{result.data + (r - begin) * result.stride, result.stride, result.add};
-    kernel(left, r, panel, part, ahead ? (const char*)ahead + (r - begin) * left.depth * 4 : (const char*)panel);
+    const char* next = ahead ? (const char*)ahead + (r - begin) * left.depth * 4 : (const char*)panel;
+    kernel(left, left.rows + r, panel, result, result.data + (r - begin) * result.stride, next);
   };
   Index r = begin;
   for (; r + Rows <= end; r += Rows) tile(multiply_tile<T, Rows, Vectors>, r);

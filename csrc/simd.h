@@ -10,8 +10,10 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_4 _Pragma("GCC unroll 4")
 
 using Index = int64_t;
 
@@ -43,8 +45,12 @@ INLINE Vec at_least(Vec x, Vec floor) { return select((Bits)(x < floor), floor, 
 INLINE Vec relu(Vec x) { return at_least(x, Vec{}); }
 
 INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#else
   UNROLL for (Index lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
+#endif
 }
 
 // The nearest bfloat16 of each lane, in the lane's upper half.
@@ -171,3 +177,10 @@ void lanes_to_rows(const Vec* from, Index columns, T* to, Index stride, Index ro
 
 template <class T>
 INLINE void zero(T* to, Index count) { std::memset((void*)to, 0, count * sizeof(T)); }
+
+// Starts fetching memory into the second-level cache, for strides that the processor cannot guess.
+// An address past a buffer's end is harmless.
+template <class T>
+INLINE void prefetch(const T* from, Index count = 1) {
+  for (Index byte = 0; byte < count * Index(sizeof(T)); byte += 64) __builtin_prefetch((const char*)from + byte, 0, 2);
+}

@@ -34,32 +34,40 @@ struct Spectral : Convolution {
     Index image, y, x;  // The tile's first output.
   };
   Place place(Index row) const { return {row / (tiles_h * tiles_w), row / tiles_w % tiles_h * step_h, row % tiles_w * step_w}; }
-  Index output_at(Place tile, Index y, Index x) const { return ((tile.image * out_h + tile.y + y) * out_w + tile.x + x) * outputs; }
+  Index output_at(Place tile) const { return ((tile.image * out_h + tile.y) * out_w + tile.x) * outputs; }
 
-  // The offset of a tile's element in the input, or −1 in the padding.
-  Index input_at(Place tile, Index phase_y, Index phase_x, Index y, Index x) const {
-    y = (tile.y + y) * stride_h + phase_y - top, x = (tile.x + x) * stride_w + phase_x - left;
-    return y >= 0 && y < height && x >= 0 && x < width ? ((tile.image * height + y) * width + x) * inputs : -1;
+  // Where one phase of a tile lies in the input. Outside the ranges of y and x lies padding.
+  struct Window {
+    Index origin, along_y, along_x, begin_y, end_y, begin_x, end_x;
+    INLINE Index at(Index y, Index x) const { return origin + y * along_y + x * along_x; }
+  };
+  Window window(Place tile, Index phase) const {
+    Index y = tile.y * stride_h + phase / stride_w - top, x = tile.x * stride_w + phase % stride_w - left;
+    auto within = [](Index distance, Index stride, Index size) { return std::min(ceil_div(std::max<Index>(distance, 0), stride), size); };
+    return {((tile.image * height + y) * width + x) * inputs, stride_h * width * inputs, stride_w * inputs,
+            within(-y, stride_h, tile_h), within(height - y, stride_h, tile_h), within(-x, stride_w, tile_w), within(width - x, stride_w, tile_w)};
   }
 
-  void analyse_input(Tile& tile, const T* input, Index row, Index phase, Index channel) const {
-    Place at = place(row);
-    Index phase_y = phase / stride_w, phase_x = phase % stride_w;
-    fourier.analyse(tile, row < all_rows && channel < inputs ? tile_h : 0, tile_w, [&](Index y, Index x) {
-      Index offset = input_at(at, phase_y, phase_x, y, x);
-      return offset < 0 ? Vec{} : load(input + offset + channel, inputs - channel);
+  // `ahead` is the distance to the elements that will be read soon.
+  void analyse_input(Tile& tile, const T* input, Index row, Index phase, Index channel, Index ahead) const {
+    const Window w = window(place(row), phase);
+    const Index count = inputs - channel;
+    fourier.analyse(tile, row < all_rows && count > 0 ? w.end_y : 0, w.end_x, [=](Index y, Index x) {
+      prefetch(input + w.at(y, x) + channel + ahead);
+      return y < w.begin_y || x < w.begin_x ? Vec{} : load(input + w.at(y, x) + channel, count);
     });
   }
+  Index image_size() const { return height * width * inputs; }
 
   // One phase's taps: `rows` × `columns` of them, from `first` among the kernel's.
   struct Taps {
-    Index rows, columns, first;
+    Index rows, columns, first, along_y, along_x;
+    INLINE Index at(Index y, Index x) const { return first + y * along_y + x * along_x; }
   };
   Taps taps_of(Index phase) const {
     Index y = phase / stride_w, x = phase % stride_w;
-    return {ceil_div(kernel_h - y, stride_h), ceil_div(kernel_w - x, stride_w), y * kernel_w + x};
+    return {ceil_div(kernel_h - y, stride_h), ceil_div(kernel_w - x, stride_w), y * kernel_w + x, stride_h * kernel_w, stride_w};
   }
-  Index tap_at(Taps taps, Index y, Index x) const { return taps.first + y * stride_h * kernel_w + x * stride_w; }
 
   // Writes the bins of P kernels, one for each lane of `kernels` [P][taps], for every phase.
   template <class Destination>
@@ -67,7 +75,7 @@ struct Spectral : Convolution {
     for (Index phase = 0; phase < phases; phase++) {
       Taps used = taps_of(phase);
       for (Index p = 0; p < P; p++)
-        fourier.analyse(tiles[p], used.rows, used.columns, [&](Index y, Index x) { return kernels[p * taps() + tap_at(used, y, x)]; });
+        fourier.analyse(tiles[p], used.rows, used.columns, [used, kernel = kernels + p * taps()](Index y, Index x) { return kernel[used.at(y, x)]; });
       fourier.expand<T, Role::WEIGHT>(tiles, destination(phase), bin_stride);
     }
   }

@@ -20,7 +20,7 @@ struct Pass : Spectral<T> {
   void transform_gradient(Index first, Index rows, Vec* by_row, Vec* by_output) const {
     constexpr Index VECTORS = CHUNK / LANES;
     parallel(chunks, [&](Index chunk, Scratch& scratch) {
-      Tile *tiles = scratch.take<Tile>(P * VECTORS), *paired = scratch.take<Tile>(P);
+      Tile* tiles = scratch.take<Tile>(P * VECTORS);
       Vec* bias_sums = scratch.zeros<Vec>(VECTORS);
       for (Index row = 0; row < rows; row += P) {
         for (Index v = 0; v < VECTORS; v++) {
@@ -28,8 +28,11 @@ struct Pass : Spectral<T> {
           for (Index p = 0; p < P; p++) {
             auto at = this->place(first + row + p);
             Index used_h = row + p < rows && output < outputs ? std::min(this->step_h, this->out_h - at.y) : 0;
-            fourier.analyse(tiles[v * P + p], used_h, std::min(this->step_w, this->out_w - at.x), [&](Index y, Index x) {
-              return this->gradient(t.y, t.grad_y, this->output_at(at, y, x) + output, outputs - output);
+            const Index start = this->output_at(at) + output, pixel = outputs, line = this->out_w * pixel, count = outputs - output;
+            const Index ahead = P * this->positions() * outputs;
+            fourier.analyse(tiles[v * P + p], used_h, std::min(this->step_w, this->out_w - at.x), [=, gradient = t.output](Index y, Index x) {
+              gradient.fetch(start + y * line + x * pixel + ahead);
+              return gradient.read(start + y * line + x * pixel, count);
             });
             bias_sums[v] += tiles[v * P + p].at(0, 0);
           }
@@ -38,9 +41,8 @@ struct Pass : Spectral<T> {
         }
         for (Index r = row; by_row && r < std::min(row + P, rows); r++) {
           for (Index v = 0; v < VECTORS / P; v++) {
-            for (Index p = 0; p < P; p++) std::copy_n(tiles[(v + p * VECTORS / P) * P + r - row].values, fourier.h * Tile::STRIDE, paired[p].values);
             Vec* to = by_row + r / STRIP * bins * by_row_stride + (r % STRIP * out_words + chunk * CHUNK_WORDS) / LANES + v;
-            fourier.template expand<T, Role::OUTPUT>(paired, to, by_row_stride);
+            fourier.template expand<T, Role::OUTPUT>(tiles + v * P + r - row, to, by_row_stride, VECTORS);
           }
         }
       }
@@ -71,6 +73,7 @@ struct Pass : Spectral<T> {
     for (Index word = 0; word < out_words; word++) {
       for (Index p = 0; p < P; p++) {
         Index n = word / CHUNK_WORDS * CHUNK + p * CHUNK_WORDS + word % CHUNK_WORDS;
+        prefetch(t.weight + ((n + 1) * inputs + channel) * taps, LANES * taps);
         rows_to_lanes(t.weight + (n * inputs + channel) * taps, taps, n < outputs ? inputs - channel : 0, taps, kernels + p * taps);
       }
       this->transform_weights(kernels, tiles, stride, [&](Index phase) { return weights + layout.first(phase) + word * layout.stride(phase); });
@@ -92,12 +95,13 @@ struct Pass : Spectral<T> {
   void write_input(Index row, Index phase, Index channel, Tile& tile) const {
     auto at = this->place(row);
     Index shared_h = at.y ? fourier.h - this->step_h : 0, shared_w = at.x ? fourier.w - this->step_w : 0;
-    Index phase_y = phase / this->stride_w, phase_x = phase % this->stride_w, count = inputs - channel;
-    for (Index y = 0; y < fourier.h; y++) {
-      for (Index x = 0; x < fourier.w; x++) {
-        Index offset = this->input_at(at, phase_y, phase_x, y, x);
-        if (offset < 0) continue;
-        T* to = t.grad_x + offset + channel;
+    const auto w = this->window(at, phase);
+    const Index count = inputs - channel, ahead = this->image_size();
+    T* grad_x = t.grad_x + channel;
+    for (Index y = w.begin_y; y < w.end_y; y++) {
+      for (Index x = w.begin_x; x < w.end_x; x++) {
+        T* to = grad_x + w.at(y, x);
+        prefetch(to + ahead);
         store(to, y < shared_h || x < shared_w ? tile.at(y, x) + load(to, count) : tile.at(y, x), count);
       }
     }
@@ -111,7 +115,7 @@ struct Pass : Spectral<T> {
     Tile* tiles = scratch.take<Tile>(P);
     for (Index word = 0; word < layout.depth; word++) {
       for (Index phase = 0; phase < phases; phase++) {
-        for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + word * P + p, phase, channel);
+        for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + word * P + p, phase, channel, P * this->image_size());
         fourier.template expand<T, Role::INPUT>(tiles, spectra + layout.first(phase) + word * layout.stride(phase), stride);
       }
     }
@@ -124,9 +128,10 @@ struct Pass : Spectral<T> {
           auto used = this->taps_of(phase);
           fourier.template synthesise<Role::WEIGHT>(sums + n * phases + phase, sums_stride, tiles[0], used.rows);
           for (Index y = 0; y < used.rows; y++)
-            for (Index x = 0; x < used.columns; x++) kernel[this->tap_at(used, y, x)] = tiles[0].at(y, x);
+            for (Index x = 0; x < used.columns; x++) kernel[used.at(y, x)] = tiles[0].at(y, x);
         }
         float* to = t.grad_weight + ((chunk * CHUNK + n) * inputs + channel) * taps;
+        prefetch(to + inputs * taps, LANES * taps);
         if (first) lanes_to_rows<true>(kernel, taps, to, taps, inputs - channel);
         else lanes_to_rows(kernel, taps, to, taps, inputs - channel);
       }
@@ -136,7 +141,7 @@ struct Pass : Spectral<T> {
   void run() const {
     bool covered = ((this->tiles_h - 1) * this->step_h + fourier.h) * this->stride_h - this->top >= this->height &&
                    ((this->tiles_w - 1) * this->step_w + fourier.w) * this->stride_w - this->left >= this->width;
-    if (t.grad_x && !covered) zero(t.grad_x, this->batch * this->height * this->width * inputs);
+    if (t.grad_x && !covered) zero(t.grad_x, this->batch * this->image_size());
     Scratch shared;
     Vec* by_row = t.grad_x ? shared.take<Vec>(ceil_div(block, STRIP) * bins * by_row_stride) : nullptr;
     Vec* by_output = shared.take<Vec>(chunks * bins * by_output_stride);

@@ -21,7 +21,7 @@ struct Pass : Spectral<T> {
           Vec* to = spectra + chunk * bins * bin_stride + row * row_vectors;
           for (Index phase = 0; phase < phases; phase++) {
             for (Index word = 0; word < CHUNK_WORDS; word += LANES, to++) {
-              for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + row, phase, chunk * CHUNK + p * CHUNK_WORDS + word);
+              for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + row, phase, chunk * CHUNK + p * CHUNK_WORDS + word, CHUNK);
               fourier.template expand<T, Role::INPUT>(tiles, to, bin_stride);
             }
           }
@@ -37,6 +37,7 @@ struct Pass : Spectral<T> {
       for (Index v = 0; v < vectors; v++) {
         for (Index p = 0; p < P; p++) {
           Index n = output + v * LANES, channel = chunk * CHUNK + p * CHUNK_WORDS + word;
+          for (Index lane = 0; lane < LANES; lane++) prefetch(t.weight + ((n + lane) * inputs + channel + 1) * taps, taps);
           rows_to_lanes(t.weight + (n * inputs + channel) * taps, inputs * taps, channel < inputs ? outputs - n : 0, taps, kernels + p * taps);
         }
         this->transform_weights(kernels, tiles, bin_stride, [&](Index phase) { return panels + (phase * CHUNK_WORDS + word) * vectors + v; });
@@ -49,8 +50,11 @@ struct Pass : Spectral<T> {
     Index used_h = std::min(this->step_h, this->out_h - at.y), used_w = std::min(this->step_w, this->out_w - at.x);
     fourier.template synthesise<Role::OUTPUT>(sums, bin_stride, tile, used_h);
     Vec bias = load(t.bias + output, outputs - output);
+    const Index pixel = outputs, line = this->out_w * pixel, count = outputs - output;
+    const Activation activation = this->activation;
+    T* to = t.y + this->output_at(at) + output;
     for (Index y = 0; y < used_h; y++)
-      for (Index x = 0; x < used_w; x++) store(t.y + this->output_at(at, y, x) + output, this->activate(tile.at(y, x) + bias), outputs - output);
+      for (Index x = 0; x < used_w; x++) store(to + y * line + x * pixel, activate(activation, tile.at(y, x) + bias), count);
   }
 
   void run() const {

@@ -41,7 +41,7 @@ def _address(name: str, buffer: Buffer) -> int | None:
     tensor, shape, dtype = buffer
     if tensor is None:
         return None
-    if dtype not in (torch.float32, torch.bfloat16, torch.int64):
+    if dtype not in (torch.float32, torch.bfloat16):
         raise TypeError(f"{name}: expected float32 or bfloat16, received {dtype}")
     found = tensor.shape, tensor.dtype, tensor.device.type, tensor.is_contiguous()
     if found != (tuple(shape), dtype, "cpu", True):

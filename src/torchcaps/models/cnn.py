@@ -11,7 +11,7 @@ from torchcaps.models.config import Config
 from torchcaps.models.output import Output, Trace
 from torchcaps.nn.convolution import NormalisedConvolution
 from torchcaps.nn.window import Window
-from torchcaps.ops.precision import autocast_is_on, widened
+from torchcaps.ops.precision import result_dtype
 
 _MOST_POSITIONS = 40 * 40  # As in the capsule networks.
 
@@ -67,6 +67,6 @@ class CNN(Classifier):
         self._check(images)
         features = self.hidden(self.dropout(self.stages(images).flatten(1))).relu()
         logits = self.classes(self.dropout(features))
-        logits = widened(logits) if autocast_is_on(logits) else logits
+        logits = logits.to(result_dtype(logits))
         scores = logits.sigmoid() if self.multi_label else logits.softmax(1)
         return Trace(Output(scores, logits=logits), features, ())

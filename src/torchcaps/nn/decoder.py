@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
 from torchcaps.ops.labels import presence
-from torchcaps.ops.precision import autocast_is_on, widened
+from torchcaps.ops.precision import result_dtype, widened
 
 
 class MaskedDecoder(nn.Module):
@@ -61,4 +61,4 @@ class MaskedDecoder(nn.Module):
         for layer in hidden:
             x = layer(x).relu()
         x = last(x)
-        return (widened(x) if autocast_is_on(x) else x).sigmoid().unflatten(1, self.output_shape)
+        return x.to(result_dtype(x)).sigmoid().unflatten(1, self.output_shape)

@@ -63,10 +63,10 @@ class DynamicCapsules(BackendLayer):
 
     def reset_parameters(self) -> None:
         T, J, _, D = self.weight.shape
-        # Inputs of length 0.5 should give sums of length 1, which squash to 0.5 again: then a stack
-        # neither fades nor saturates. Uniform couplings give gain / 2, and each later iteration adds
-        # about gain² · J / (16 D), as inputs turn to the outputs that they agree with.
-        gain = 4 / (1 + math.sqrt(1 + (self.iterations - 1) * J / D))
+        # Uniform couplings turn inputs of length 0.5 into sums of length gain / 2, and each later
+        # iteration adds about gain² · J / (16 D). A 4 here would keep lengths at exactly 0.5; 3.5
+        # leaves them a little shorter, because a stack recovers from that but not from saturation.
+        gain = 3.5 / (1 + math.sqrt(1 + (self.iterations - 1) * J / D))
         # Votes from one matrix are correlated, so their sum grows faster than the square root.
         spread = math.sqrt(T * D) * (self.in_capsules / T) ** 0.75
         nn.init.normal_(self.weight, std=gain * (J + self.leaky) / spread)

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from torchcaps.nn.convolution import Convolution
 from torchcaps.nn.window import PaddingRule, Size, Window
-from torchcaps.ops import squash
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
-from torchcaps.ops.precision import autocast_is_on, widened
+from torchcaps.ops.squashing import squash_capsules
 
 
 class PrimaryCapsules(nn.Module):
@@ -71,8 +70,7 @@ class PrimaryCapsules(nn.Module):
         capsules = maps.unflatten(-1, (self.channels, self.capsule_size))
         if self.activation != "squash":
             return capsules
-        # Routing reads float32, so rounding the squashed capsules would only lose digits.
-        return squash(widened(capsules) if autocast_is_on(capsules) else capsules)
+        return squash_capsules(capsules, backend=self.convolution.backend)
 
     def extra_repr(self) -> str:
         return f"{self.channels} of size {self.capsule_size}, activation={self.activation}"

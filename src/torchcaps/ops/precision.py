@@ -24,6 +24,12 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def result_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of a result that was summed in float32: the tensor's, unless under autocast."""
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return wide if autocast_is_on(tensor) else tensor.dtype
+
+
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which torch would run a convolution or matrix product of this tensor."""
     if autocast_is_on(tensor) and tensor.dtype != torch.float64:

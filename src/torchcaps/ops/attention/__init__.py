@@ -8,7 +8,7 @@ from torch import Tensor
 from torchcaps.ops.attention import cpu, reference, triton
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_alike, check_floating, check_shape
-from torchcaps.ops.precision import autocast_is_on, widened, without_autocast
+from torchcaps.ops.precision import result_dtype, widened, without_autocast
 
 
 @overload
@@ -52,7 +52,7 @@ def attention_routing(
     check_shape("weight", weight, (N, M, M, D))
     if weight.numel() == 0:
         raise ValueError(f"votes: expected N, M and D of at least 1, received {list(votes.shape)}")
-    dtype = widened(weight).dtype if autocast_is_on(votes) else votes.dtype
+    dtype = result_dtype(votes)
     with without_autocast(votes):
         # The CPU kernel reads bfloat16 votes as they are; they are the layer's largest tensor.
         stored = votes if votes.dtype == torch.bfloat16 else widened(votes)

@@ -34,12 +34,11 @@ def _outputs(x: Tensor, key: Tensor, p: float) -> Tensor:
 
 @operator("dropout", _outputs)
 def _drop(y: Tensor, x: Tensor, key: Tensor, p: float) -> None:
-    if not x.is_floating_point():
-        raise TypeError(f"x: expected a floating-point dtype, received {x.dtype}")
+    first, second = key.tolist()
     call(
         "dropout",
         Buffer(x, x.shape, x.dtype),
-        Buffer(key, (2,), torch.int64),
+        [first, second],
         Buffer(y, x.shape, x.dtype),
         x.numel(),
         threshold(p) << (32 - FRACTION_BITS),

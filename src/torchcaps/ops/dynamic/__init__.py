@@ -15,7 +15,7 @@ from torchcaps.ops.checks import (
     check_tensor,
 )
 from torchcaps.ops.dynamic import cpu, reference, triton
-from torchcaps.ops.precision import autocast_is_on, widened, without_autocast
+from torchcaps.ops.precision import result_dtype, widened, without_autocast
 
 
 @overload
@@ -90,7 +90,7 @@ def dynamic_routing(
     check_backend(backend)
     check_counts(iterations=iterations)
     _check_tensors(u, weight, bias, mask)
-    dtype = widened(u).dtype if autocast_is_on(u) else u.dtype
+    dtype = result_dtype(u)
     if mask is not None:
         # A zero capsule casts zero votes, so no back end needs to know about padding.
         u = torch.where(mask.unsqueeze(2), u, 0)

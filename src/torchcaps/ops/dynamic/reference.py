@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchcaps.ops.squashing import squash
+from torchcaps.ops.squashing.reference import squash
 
 
 def route(

@@ -40,8 +40,8 @@ class _BatchNorm(torch.autograd.Function):
 
 
 def _sizes(x: Tensor) -> tuple[int, int]:
-    if x.numel() == 0 or not x.is_floating_point():
-        raise ValueError(f"x: expected some floats, received {x.dtype} {list(x.shape)}")
+    if x.numel() == 0:
+        raise ValueError(f"x: expected no empty axis, received {list(x.shape)}")
     return x.numel() // x.shape[-1], x.shape[-1]
 
 

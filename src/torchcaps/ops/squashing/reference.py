@@ -1,4 +1,4 @@
-"""The non-linearity of CapsNet."""
+"""The non-linearity of CapsNet, as the paper writes it."""
 
 import torch
 from torch import Tensor

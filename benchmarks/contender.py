@@ -1,0 +1,121 @@
+"""Times one contender in this process and prints a line of JSON. speed.py starts it."""
+
+import ctypes
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import textbook
+import torch
+
+from torchcaps import capsule_loss, create_model, ops
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Contender:
+    task: str  # "routing", "train" or "infer"
+    code: str  # "torchcaps", "textbook" or "compiled"
+    model: str = "capsnet"
+    precision: str = "float32"
+    batch: int = 128
+    inputs: int = 1152
+    classes: int = 10
+    device: str = "cpu"
+    seconds: float = 5.0
+
+
+def routing_step(c: Contender, batch: int, inputs: int) -> Step:
+    u = ops.squash(torch.randn(batch, inputs, 8, device=c.device)).requires_grad_()
+    weight = (
+        torch.empty(inputs, c.classes, 8, 16, device=c.device).normal_(std=0.1).requires_grad_()
+    )
+    route = ops.dynamic_routing if c.code == "torchcaps" else textbook.dynamic_routing
+    route = torch.compile(route) if c.code == "compiled" else route
+    return lambda: torch.autograd.grad(route(u, weight).square().sum(), (u, weight))
+
+
+def model_step(c: Contender) -> Step:
+    images = torch.rand(c.batch, 1, 28, 28, device=c.device)
+    labels = torch.randint(10, (c.batch,), device=c.device)
+    ours, compiled = c.code == "torchcaps", c.code == "compiled"
+    model = create_model(c.model) if ours else textbook.Textbook(c.model, channels_last=compiled)
+    model.to(c.device).train(c.task == "train")
+    run = torch.compile(model) if compiled else model
+    autocast = torch.autocast(c.device, torch.bfloat16, enabled=c.precision == "bfloat16")
+    # A small rate keeps the weights near their start, so that every step does the same work.
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5, fused=True)
+
+    def train() -> None:
+        with autocast:
+            out = run(images, labels)
+            loss = capsule_loss(out, images, labels) if ours else out
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    def infer() -> None:
+        with torch.inference_mode(), autocast:
+            run(images)
+
+    return train if c.task == "train" else infer
+
+
+def peak_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def restart_peak(device: str) -> None:
+    """Forgets the peak so far, and freed memory that a later step could reuse unseen."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def seconds(step: Step, device: str) -> float:
+    start = time.perf_counter()
+    step()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(c: Contender) -> dict[str, float]:
+    torch.manual_seed(0)
+    step = routing_step(c, c.batch, c.inputs) if c.task == "routing" else model_step(c)
+    # The compiler's memory, and that of loading code, is not the layer's. Scratch memory is.
+    if c.code == "compiled":
+        step()
+    elif c.task == "routing":
+        routing_step(c, 2, 8)()
+    restart_peak(c.device)
+    before = peak_bytes(c.device)
+    for _ in range(2):
+        seconds(step, c.device)
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < c.seconds:
+        times.append(seconds(step, c.device))
+    low, median, high = statistics.quantiles(times, n=4)
+    peak = peak_bytes(c.device)
+    return {
+        "ms": 1e3 * median,
+        "spread_ms": 1e3 * (high - low),
+        "peak_mb": peak / 1e6,
+        "added_mb": (peak - before) / 1e6,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(Contender(**json.loads(sys.argv[1])))))

@@ -1,0 +1,139 @@
+"""Times the routing layer, both training steps and inference beside textbook PyTorch.
+
+    python benchmarks/speed.py [routing] [train] [infer] [growth] [--device cuda]
+
+Prints Markdown. Each contender runs in its own process; run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from contender import Contender
+
+import torchcaps
+from torchcaps.ops.backends import describe_backends
+from torchcaps.ops.precision import has_fast_bfloat16
+
+NETWORKS = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet"}
+Rows = Iterator[Iterable[str]]
+
+
+def run(contender: Contender) -> dict[str, float]:
+    script = Path(__file__).with_name("contender.py")
+    command = [sys.executable, str(script), json.dumps(asdict(contender))]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def timing(result: dict[str, float]) -> tuple[str, str]:
+    digits = 0 if result["ms"] >= 100 else 1
+    return f"{result['ms']:.{digits}f}", f"{result['spread_ms']:.{digits}f}"
+
+
+def ratio(slow: dict[str, float], fast: dict[str, float]) -> str:
+    return f"{slow['ms'] / fast['ms']:.1f}×"
+
+
+def precisions(device: str) -> tuple[str, ...]:
+    return ("float32", "bfloat16") if has_fast_bfloat16(device) else ("float32",)
+
+
+def routing(base: Contender) -> Rows:
+    yield "routing layer", "ms", "spread", "added MB", "over textbook", "over compiled"
+    results = {
+        code: run(replace(base, code=code)) for code in ("textbook", "compiled", "torchcaps")
+    }
+    for code, result in results.items():
+        ratios = ratio(results["textbook"], result), ratio(results["compiled"], result)
+        yield code, *timing(result), f"{result['added_mb']:.0f}", *ratios
+
+
+def train(base: Contender) -> Rows:
+    yield "training step", "code", "ms", "spread", "peak MB", "over textbook", "over compiled"
+    available = precisions(base.device)
+    entries = [("textbook", "float32"), ("compiled", available[-1])]
+    entries += [("torchcaps", precision) for precision in available]
+    for model, name in NETWORKS.items():
+        step = replace(base, task="train", model=model)
+        results = [
+            run(replace(step, code=code, precision=precision)) for code, precision in entries
+        ]
+        for entry, result in zip(entries, results, strict=True):
+            ratios = ratio(results[0], result), ratio(results[1], result)
+            yield name, ", ".join(entry), *timing(result), f"{result['peak_mb']:.0f}", *ratios
+
+
+def infer(base: Contender) -> Rows:
+    yield "inference", "batch", "code", "ms", "spread", "peak MB", "over textbook"
+    for model, name in NETWORKS.items():
+        for batch, available in ((128, precisions(base.device)), (1, ("float32",))):
+            step = replace(base, task="infer", model=model, batch=batch)
+            entries = [("textbook", "float32"), *(("torchcaps", each) for each in available)]
+            results = [run(replace(step, code=code, precision=each)) for code, each in entries]
+            for entry, result in zip(entries, results, strict=True):
+                figures = *timing(result), f"{result['peak_mb']:.0f}", ratio(results[0], result)
+                yield name, str(batch), ", ".join(entry), *figures
+
+
+def growth(base: Contender) -> Rows:
+    yield "routing at", "ms", "spread", "time grows", "added MB", "inputs + gradients, MB"
+    first = None
+    for grown in ({}, {"batch": 1280}, {"inputs": 11520}, {"classes": 100}):
+        c = replace(base, **grown)
+        result = run(c)
+        first = first or result
+        tensors = 2 * 4 * c.inputs * 8 * (c.batch + c.classes * 16) / 1e6
+        memory = f"{result['added_mb']:.0f}", f"{tensors:.0f}"
+        yield (
+            f"B={c.batch}, I={c.inputs}, J={c.classes}",
+            *timing(result),
+            ratio(result, first),
+            *memory,
+        )
+
+
+def machine(device: str) -> str:
+    if device == "cuda":
+        hardware = torch.cuda.get_device_name()
+    else:
+        details = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+        names = [
+            line.split(":")[1].strip() for line in details.splitlines() if "model name" in line
+        ]
+        hardware = f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
+        hardware += f", {describe_backends()['cpu']['instruction_set']} kernels"
+    versions = f"torch {torch.__version__}, torchcaps {torchcaps.__version__}"
+    return f"{hardware}; {versions}, Python {platform.python_version()}"
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (routing, train, infer, growth)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", help="which tables to print; all by default")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--seconds", type=float, default=5.0, help="of timing for each contender")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"unknown table {unknown.pop()!r}: expected some of {', '.join(sections)}")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no NVIDIA GPU")
+    base = Contender("routing", "torchcaps", device=arguments.device, seconds=arguments.seconds)
+    print(machine(arguments.device))
+    for name in arguments.sections or sections:
+        rows = sections[name](base)
+        header = list(next(rows))
+        print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+        for row in rows:
+            print("| " + " | ".join(row) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+import pytest
+import torch
+from support.networks import narrow
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
+
+from torchcaps import TorchcapsError, capsule_loss, create_model
+from torchcaps.models import list_models
+
+every_model = pytest.mark.parametrize("name", list_models())
+capsule_models = pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])
+
+
+def count(name, *arguments, **options):
+    with torch.device("meta"):
+        return sum(p.numel() for p in create_model(name, *arguments, **options).parameters())
+
+
+def test_the_networks_have_the_papers_parameters():
+    assert count("capsnet") == 8_215_568
+    assert count("capsnet", decoder=False) == 6_804_224
+    assert count("ar-capsnet") == 5_312_528
+    assert count("ar-capsnet", (1, 40, 40), capsule_size=16) == 3_500_832
+    assert count("ar-capsnet", (3, 32, 32), depth=4) == 9_566_336
+
+
+@capsule_models
+@pytest.mark.parametrize("shape", [(1, 28, 28), (1, 36, 36), (1, 40, 40), (3, 24, 24), (3, 32, 32)])
+def test_nothing_is_adapted_on_the_papers_inputs(name, shape):
+    with torch.device("meta"):
+        assert create_model(name, shape).config.adaptations() == []
+
+
+@every_model
+def test_scores_depend_on_neither_the_batch_nor_earlier_calls(name):
+    model, images = narrow(name).eval(), torch.rand(33, 1, 28, 28)
+    if name == "capsnet":
+        model.classes.weight.data *= 10
+        assert model.trace(images).couplings[0][-1].amax(-1).mean() > 0.3
+    alone, _, again = (model(images[index, None]).scores for index in (7, 8, 7))
+    assert torch.equal(alone, again)
+    assert_close(model(images).scores[7:8], alone)
+
+
+@every_model
+@pytest.mark.parametrize("batch", [0, 2])
+def test_blank_images_and_empty_batches_give_finite_gradients(name, batch):
+    model, images, labels = narrow(name), torch.zeros(batch, 1, 28, 28), torch.arange(batch)
+    capsule_loss(model(images, labels), images, labels).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@every_model
+@pytest.mark.parametrize("shape", [(3, 40, 24), (1, 16, 16), (2, 1, 5)])
+def test_any_input_shape_works(name, shape):
+    options = {} if name == "cnn" else {"capsule_size": 12}
+    model, images, labels = (
+        narrow(name, shape, 7, **options),
+        torch.rand(2, *shape),
+        torch.arange(2),
+    )
+    out = model(images, labels)
+    assert out.scores.shape == (2, 7) and capsule_loss(out, images, labels) > 0
+    if name != "cnn":
+        assert out.capsules.shape == (2, 7, 12) and out.reconstruction.shape == images.shape
+
+
+def test_a_score_is_a_capsules_length():
+    model, capsules = narrow("capsnet"), torch.zeros(2, 10, 16)
+    capsules[0, 3, :2] = torch.tensor([0.57, 0.76])
+    model.classes.register_forward_hook(lambda *_: capsules)
+    scores = model(torch.rand(2, 1, 28, 28)).scores
+    assert scores[0, 3].item() == pytest.approx(0.95) and scores.count_nonzero() == 1
+    out = narrow("ar-capsnet")(torch.rand(2, 1, 28, 28))
+    assert_close(out.scores, out.capsules.norm(dim=2) / 32**0.5)
+
+
+@pytest.mark.parametrize(("name", "growth"), [("capsnet", 0.392), ("ar-capsnet", 0.3)])
+def test_a_reconstruction_off_by_one_everywhere(name, growth):
+    images, labels = torch.rand(3, 1, 28, 28), torch.arange(3)
+    out = narrow(name)(images)
+    exact, off = (out._replace(reconstruction=images + error) for error in (0, 1))
+    assert capsule_loss(exact, images, labels) == capsule_loss(out, images, labels)
+    difference = capsule_loss(off, images, labels) - capsule_loss(exact, images, labels)
+    assert difference.item() == pytest.approx(growth, rel=1e-5)
+    overridden = capsule_loss(
+        off, images, labels, m_plus=0, absent_weight=0, reconstruction_weight=1
+    )
+    assert overridden.item() == pytest.approx(784)
+
+
+def test_the_cnns_loss_is_cross_entropy():
+    images, labels = torch.rand(3, 1, 28, 28), torch.arange(3)
+    out = narrow("cnn")(images, labels)
+    assert out.capsules is None and out.reconstruction is None
+    assert_close(capsule_loss(out, images, labels), -out.scores.diagonal().log().mean())
+    out, present = narrow("cnn", multi_label=True)(images), torch.eye(10)[:3] + torch.eye(10)[5:8]
+    expected = torch.nn.functional.binary_cross_entropy(out.scores, present) * 10
+    assert_close(capsule_loss(out, images, present), expected)
+
+
+@every_model
+def test_the_loss_needs_only_outputs_gathered_from_several_devices(name):
+    model, images, labels = narrow(name).eval(), torch.rand(5, 1, 28, 28), torch.arange(5)
+    whole, parts = model(images, labels), map(model, images.split(3), labels.split(3))
+    fields = zip(*parts, strict=True)
+    gathered = type(whole)(*(None if pair[0] is None else torch.cat(pair) for pair in fields))
+    gathered = tree_map_only(torch.Tensor, torch.Tensor.detach, gathered)
+    assert_close(capsule_loss(gathered, images, labels), capsule_loss(whole, images, labels))
+
+
+@capsule_models
+def test_each_object_can_have_its_own_picture_and_target(name):
+    model, images, objects = narrow(name), torch.rand(2, 1, 28, 28), torch.tensor([[4, 1], [0, 9]])
+    out, labels = model(images, objects=objects), torch.eye(10)[objects].sum(1)
+    assert_close(out.reconstruction[:, 1], model.decode(out.capsules, objects[:, 1]))
+    plain = capsule_loss(out._replace(reconstruction=None), images, labels)
+    assert capsule_loss(out, images, labels, targets=out.reconstruction) == plain
+    with pytest.raises(ValueError, match=r"expected shape \[2, 2, 1, H, W\]"):
+        capsule_loss(out, images, labels)
+
+
+def test_the_target_shrinks_with_the_reconstruction():
+    model, images = narrow("capsnet", reconstruction_size=(7, 14)), torch.rand(1, 1, 28, 28)
+    out, labels = model(images), torch.tensor([0])
+    small = out._replace(reconstruction=torch.nn.functional.avg_pool2d(images, (4, 2)))
+    assert model.decode(out.capsules).shape == (1, 1, 7, 14)
+    assert_close(capsule_loss(small, images, labels), capsule_loss(out, images, labels))
+
+
+@capsule_models
+def test_the_decoder_can_be_left_out(name):
+    model = narrow(name, decoder=False)
+    out = model(torch.rand(1, 1, 28, 28), torch.tensor([0]))
+    assert out.reconstruction is None
+    with pytest.raises(ValueError, match="no decoder"):
+        model.decode(out.capsules)
+
+
+@every_model
+def test_a_trace_shows_the_same_forward_pass(name):
+    model, images = narrow(name).eval(), torch.rand(2, 1, 28, 28)
+    trace = model.trace(images)
+    assert_close(trace.output.scores, model(images).scores)
+    assert len(trace.couplings) == {"capsnet": 1, "ar-capsnet": 3, "cnn": 0}[name]
+    if name == "ar-capsnet":
+        assert_close(trace.features.tanh(), trace.output.capsules)
+
+
+@every_model
+def test_bytes_and_other_shapes_are_named(name):
+    with pytest.raises(TypeError, match="divide by 255"):
+        narrow(name)(torch.zeros(1, 1, 28, 28, dtype=torch.uint8))
+    with pytest.raises(ValueError, match=r"\[B, 1, 28, 28\], received \[1, 28, 28\]"):
+        narrow(name)(torch.zeros(1, 28, 28))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("capsule", {}, "unknown model 'capsule': expected one of capsnet"),
+        ("capsnet", {"depth": 2}, "capsnet has no option 'depth'"),
+        ("capsnet", {"iterations": 0}, "iterations: expected a whole number of at least 1"),
+        ("capsnet", {"leaky": "no"}, "leaky: expected true or false, received 'no'"),
+        ("capsnet", {"input_shape": (28, 28)}, "input_shape: expected 3 whole numbers"),
+        ("ar-capsnet", {"dropout": 1.5}, "dropout: expected at least 0 and below 1"),
+    ],
+)
+def test_a_wrong_option_is_named(name, options, message):
+    with pytest.raises(TorchcapsError, match=message):
+        create_model(name, **options)

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from support.kernels import assert_parity
+from torch.testing import assert_close
+
+from torchcaps import nn, ops
+
+
+def test_a_primary_capsule_is_made_of_channels_at_one_position():
+    layer, features = nn.PrimaryCapsules(6, 4, 8, kernel_size=1, stride=1), torch.zeros(1, 6, 5, 7)
+    features[0, :, 3, 2] = 1
+    found = layer(features)[0].norm(dim=-1).nonzero().tolist()
+    assert found == [[3, 2, channel] for channel in range(4)]
+
+
+def test_three_routed_layers_fit_32_easy_samples_from_their_default_weights():
+    labels = torch.arange(32) % 4
+    u = ops.squash(torch.randn(4, 24, 8)[labels] / 3 + torch.randn(32, 24, 8) / 10)
+    sizes = (24, 8, 16, 8), (16, 8, 12, 8), (12, 8, 4, 16)
+    stack = torch.nn.Sequential(*(nn.DynamicCapsules(*size) for size in sizes))
+    assert 0.1 < stack(u).norm(dim=2).mean() < 0.8
+    optimizer = torch.optim.Adam(stack.parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        scores = stack(u).norm(dim=2)
+        (loss := ops.margin_loss(scores, labels)).backward()
+        optimizer.step()
+    assert torch.equal(scores.argmax(1), labels) and loss < 0.02
+
+
+def test_shared_matrices_take_any_number_of_positions():
+    layer = nn.DynamicCapsules(12, 4, 3, 5, matrices=4)
+    assert layer.weight.shape == (4, 3, 4, 5) and layer(torch.rand(2, 20, 4)).shape == (2, 3, 5)
+    with pytest.raises(ValueError, match=r"expected shape \[B, 12, 4\], received \[2, 24, 4\]"):
+        nn.DynamicCapsules(12, 4, 3, 5)(torch.rand(2, 24, 4))
+
+
+@pytest.mark.parametrize("function", [torch.tanh, torch.relu])
+def test_capsule_activation_has_one_matrix_for_each_channel(function):
+    layer, s, residual = nn.CapsuleActivation(3, 4, function=function), *torch.randn(2, 5, 2, 3, 4)
+    layer.bias.data.normal_()
+    z = torch.einsum("ned,bpnd->bpne", layer.weight, s) + layer.bias
+    assert_close(layer(s), function(z))
+    assert_close(layer(s, residual), function(z + residual))
+
+
+def test_the_residual_is_the_input_before_dropout():
+    layer, u = (
+        nn.ConvAttentionCapsules(2, 4, 2, 4, dropout=0.9, residual=True),
+        torch.randn(3, 5, 5, 2, 4),
+    )
+    assert not torch.equal(layer(u), layer(u))
+    assert torch.equal(layer.eval()(u), layer(u))
+    layer.transform_weight.data.zero_()
+    assert_close(layer.train()(u), u.tanh())
+
+
+@pytest.mark.parametrize("size", [(9,), (6, 5), (4, 3, 5)])
+def test_attention_layers_match_the_reference_over_one_two_and_three_axes(each_build, size):
+    dims, halved = len(size), tuple((side + 1) // 2 for side in size)
+    stack = torch.nn.Sequential(
+        nn.PrimaryCapsules(3, 2, 5, kernel_size=3, stride=1, padding="same", dims=dims),
+        nn.ConvAttentionCapsules(2, 5, 3, 6, stride=2, dropout=0.3, dims=dims),
+        nn.ConvAttentionCapsules(3, 6, 3, 6, residual=True, dims=dims),
+        nn.FullAttentionCapsules(3, 6, 4, 7, map_size=halved),
+    )
+    names = [name for name, _ in stack.named_parameters()]
+
+    def on(backend):
+        def run(x, *parameters):
+            nn.set_backend(stack, backend)
+            torch.manual_seed(2)
+            return torch.func.functional_call(stack, dict(zip(names, parameters, strict=True)), x)
+
+        return run
+
+    assert on("cpu")(torch.randn(2, 3, *size), *stack.parameters()).shape == (2, 4, 7)
+    assert_parity(on("cpu"), on("reference"), [torch.randn(2, 3, *size), *stack.parameters()])
+
+
+def test_the_decoder_masks_each_sample_by_its_own_label():
+    decoder, capsules, seen = nn.MaskedDecoder(3, 2, (1, 4, 4)), torch.rand(3, 3, 2) + 0.1, []
+    decoder.layers[0].register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0].view(3, 3, 2))
+    )
+    capsules[:, 1] *= 100
+    several = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 1]])
+    for classes in (torch.tensor([2, 0, 1]), None, several):
+        decoder(capsules, classes)
+    masks = torch.eye(3)[[2, 0, 1]], torch.eye(3)[[1, 1, 1]], several
+    assert_close(seen, [capsules * mask.unsqueeze(2) for mask in masks])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.PrimaryCapsules(1, 2, 2)(torch.ones(1, 1, 8, 20)), r"at least \[9, 9\]"),
+        (lambda: nn.PrimaryCapsules(1, 2, 2)(torch.ones(1, 3, 9, 9)), r"\[B, 1, H, W\]"),
+        (lambda: nn.PrimaryCapsules(1, 2, 2, padding="full"), "padding: expected"),
+        (lambda: nn.PrimaryCapsules(1, 2, 2, stride=(1, 1, 1)), "one number or 2"),
+        (lambda: nn.DynamicCapsules(10, 2, 2, 2, matrices=3), "a divisor of 10"),
+        (lambda: nn.ConvAttentionCapsules(2, 4, 2, 4, stride=2, residual=True), "keeps its input"),
+        (lambda: nn.ConvAttentionCapsules(2, 4, 2, 4, dropout=1), "below 1"),
+        (
+            lambda: nn.FullAttentionCapsules(2, 4, 2, 4, map_size=[3])(torch.ones(1, 4, 2, 4)),
+            "B, 3",
+        ),
+    ],
+)
+def test_a_wrong_size_is_named(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

@@ -1,0 +1,14 @@
+"""Narrow versions of every network."""
+
+from torchcaps import create_model
+
+_DECODER = {"decoder_hidden": (16, 16)}
+NARROW = {
+    "capsnet": {"stem_channels": 8, "channels": 2, **_DECODER},
+    "ar-capsnet": {"stem_channels": 8, "channels": 2, "primary_size": 4, "depth": 2, **_DECODER},
+    "cnn": {"stem_channels": 4, "hidden": 16},
+}
+
+
+def narrow(name, *arguments, **options):
+    return create_model(name, *arguments, **{**NARROW[name], **options})

@@ -1,0 +1,35 @@
+"""The benchmark compares like with like."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from torchcaps import capsule_loss
+
+
+@pytest.fixture(autouse=True)
+def _benchmarks_on_the_path(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])
+def test_the_textbook_baseline_is_the_same_network(name, channels_last):
+    from textbook import Textbook
+
+    baseline = Textbook(name, channels_last=channels_last).eval()
+    images, labels = torch.rand(2, 1, 28, 28), torch.tensor([3, 8])
+    with torch.no_grad():
+        out = baseline.held(images, labels)
+        assert_close(baseline(images), out.scores)
+        assert_close(baseline(images, labels), capsule_loss(out, images, labels))
+
+
+@pytest.mark.parametrize("code", ["textbook", "torchcaps"])
+def test_a_contender_reports_time_and_memory(code):
+    from contender import Contender, measure
+
+    result = measure(Contender("routing", code, batch=4, inputs=16, seconds=0))
+    assert result["ms"] > 0 and result["peak_mb"] > result["added_mb"]
