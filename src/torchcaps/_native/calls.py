@@ -20,7 +20,7 @@ class Buffer(NamedTuple):
     dtype: torch.dtype = torch.float32
 
 
-def call(name: str, *arguments: Buffer | Sequence[int] | int | float) -> None:
+def call(name: str, *arguments: Buffer | list[int] | int | float) -> None:
     """Runs a kernel. Whole numbers pass as int64, floats as double, a list as an int64 array."""
     if kernels.library is None:
         raise RuntimeError(kernels.missing)
@@ -29,10 +29,10 @@ def call(name: str, *arguments: Buffer | Sequence[int] | int | float) -> None:
         raise MemoryError(f"{name} ran out of memory; try a smaller batch")
 
 
-def _convert(name: str, value: Buffer | Sequence[int] | int | float) -> object:
+def _convert(name: str, value: Buffer | list[int] | int | float) -> object:
     if isinstance(value, Buffer):
         return ctypes.c_void_p(_address(name, value))
-    if isinstance(value, Sequence):
+    if isinstance(value, list):
         return (ctypes.c_int64 * len(value))(*value)
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
 

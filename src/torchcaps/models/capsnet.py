@@ -15,7 +15,7 @@ from torchcaps.nn.convolution import Convolution
 from torchcaps.nn.window import Window
 
 _KERNEL = 9
-_SMALLEST_SIDE = 24  # The paper's CIFAR-10 crops; a smaller image is padded to this.
+_FEWEST_ROWS = (4, 3, 2)  # Of primary capsules; the paper's CIFAR-10 crops give 4.
 _MOST_POSITIONS = 32 * 32  # The first layer's map on the paper's largest input, 40×40.
 _MOST_ROUTING_WEIGHTS = 8_000_000
 
@@ -41,23 +41,39 @@ class CapsNetConfig(Config):
     absent_weight: float | None = None
 
     def resolved(self) -> Self:
-        size = self.input_shape[1:]
-        positions = math.prod(max(side - _KERNEL + 1, 1) for side in size)
-        stride = self.stem_stride or math.ceil(math.sqrt(positions / _MOST_POSITIONS))
-        least = (_SMALLEST_SIDE - _KERNEL) * stride + max(_KERNEL, stride)
-        high, wide = (max(0, math.ceil((least - side) / 2)) for side in size)
-        config = replace(self, stem_stride=stride, stem_padding=self.stem_padding or (high, wide))
-        weights = math.prod(config.grid()) * self.channels * self.num_classes
-        weights *= self.primary_size * self.capsule_size
+        stems = self._stems()
+        fitting = [stem for stem in stems if stem._routing_weights() <= _MOST_ROUTING_WEIGHTS]
+        # Shared matrices forget where a part is, so they are the last resort.
+        shared = not fitting if self.shared is None else self.shared
         return replace(
-            config,
-            shared=weights > _MOST_ROUTING_WEIGHTS if self.shared is None else self.shared,
+            stems[0] if self.shared else (fitting or stems[-1:])[0],
+            shared=shared,
             reconstruction_size=self.reconstruction_size
             or adaptation.reconstruction_size(self.input_shape),
             absent_weight=adaptation.absent_weight(self.num_classes)
             if self.absent_weight is None
             else self.absent_weight,
         )
+
+    def _stems(self) -> list[Self]:
+        """The choices of stride and padding, from the finest grid of capsules to the coarsest."""
+        positions = math.prod(max(side - _KERNEL + 1, 1) for side in self.input_shape[1:])
+        stride = self.stem_stride or math.ceil(math.sqrt(positions / _MOST_POSITIONS))
+        stems = []
+        while True:
+            for fewest in _FEWEST_ROWS:
+                # Zeros are added until the grid has that many rows and columns.
+                least = (_KERNEL + 2 * fewest - 3) * stride + max(_KERNEL, stride)
+                high, wide = (max(0, math.ceil((least - n) / 2)) for n in self.input_shape[1:])
+                padding = self.stem_padding or (high, wide)
+                stems.append(replace(self, stem_stride=stride, stem_padding=padding))
+            if self.stem_stride or self.stem_padding or max(stems[-1].grid()) <= _FEWEST_ROWS[-1]:
+                return stems
+            stride += 1
+
+    def _routing_weights(self) -> int:
+        capsules = math.prod(self.grid()) * self.channels
+        return capsules * self.num_classes * self.primary_size * self.capsule_size
 
     def stem_window(self) -> Window:
         stride = self.stem_stride or 1
@@ -73,7 +89,11 @@ class CapsNetConfig(Config):
         if self.stem_stride != 1:
             notes.append(f"the first convolution has stride {self.stem_stride}")
         if self.stem_padding and any(self.stem_padding):
-            notes.append("images are padded by {} rows and {} columns".format(*self.stem_padding))
+            notes.append(
+                "images get {} blank rows and {} blank columns at each edge".format(
+                    *self.stem_padding
+                )
+            )
         if self.shared:
             notes.append("the routing matrices are shared over positions")
         size = self.reconstruction_size if self.decoder else None

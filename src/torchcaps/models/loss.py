@@ -75,4 +75,5 @@ def _resized(name: str, target: Tensor, like: Tensor) -> Tensor:
     check_shape(name, target, (*like.shape[:-2], "H", "W"))
     if target.shape == like.shape:
         return target
-    return F.adaptive_avg_pool2d(target.flatten(0, -4), like.shape[-2:]).reshape(like.shape)
+    size = like.shape[-2], like.shape[-1]
+    return F.adaptive_avg_pool2d(target.flatten(0, -4), size).reshape(like.shape)

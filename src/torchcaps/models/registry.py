@@ -87,7 +87,7 @@ def _checked(field: Field[Any], value: Any) -> Any:
     kind, minimum = kinds[0], field.metadata.get("minimum", 1)
 
     def is_count(entry: object) -> bool:
-        return _is_number(entry, numbers.Integral) and entry >= minimum  # type: ignore[operator]
+        return _is_number(entry, numbers.Integral) and entry >= minimum
 
     if value is None and NoneType in kinds:
         return None

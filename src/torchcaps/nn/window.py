@@ -23,6 +23,7 @@ class Window:
     def of(cls, dims: int, kernel_size: Size, stride: Size, padding: PaddingRule) -> "Window":
         if dims not in (1, 2, 3):
             raise ValueError(f"dims: expected 1, 2 or 3, received {dims!r}")
+        margin: tuple[int, ...] | None
         if not isinstance(padding, str):
             margin = _for_each_axis("padding", padding, dims, minimum=0)
         elif padding in ("valid", "same"):
