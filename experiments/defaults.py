@@ -1,0 +1,151 @@
+"""Trains with nothing but the defaults on data of awkward sizes, all made from MNIST.
+
+    python experiments/defaults.py --data mnist [--cases two-digit ...] [--models capsnet ...]
+
+Each result is added to experiments/results/defaults.json as it arrives, and one that is already
+there is not run again. The table that is printed at the end is the one in docs/results.md.
+"""
+
+import argparse
+import json
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchcaps.data import Split, load_data
+from torchcaps.training import evaluate, train
+
+Pair = tuple[Tensor, Tensor]
+
+
+def digits(split: Split, labels: Tensor) -> Tensor:
+    """A random image of each label, with no image drawn twice while others remain."""
+    rows = torch.empty_like(labels)
+    for digit in labels.unique():
+        pool, places = (split.labels == digit).nonzero()[:, 0], (labels == digit).nonzero()[:, 0]
+        rows[places] = pool[torch.randperm(len(pool))[torch.arange(len(places)) % len(pool)]]
+    return split.images(rows)
+
+
+def plain(split: Split, count: int, _: bool) -> Pair:
+    labels = torch.arange(count) % 10
+    return digits(split, labels), labels
+
+
+def two_classes(split: Split, count: int, _: bool) -> Pair:
+    labels = 4 + 5 * (torch.arange(count) % 2)
+    return digits(split, labels), labels
+
+
+def numbers(classes: int) -> Callable[[Split, int, bool], Pair]:
+    def make(split: Split, count: int, _: bool) -> Pair:
+        labels = torch.arange(count) % classes
+        return torch.cat([digits(split, labels // 10), digits(split, labels % 10)], 3), labels
+
+    return make
+
+
+def unbalanced(split: Split, count: int, training: bool) -> Pair:
+    shares = torch.logspace(0, -2, 10) if training else torch.ones(10)
+    labels = torch.arange(10).repeat_interleave((shares / shares.sum() * count).round().long())
+    return digits(split, labels), labels
+
+
+def small(split: Split, count: int, training: bool) -> Pair:
+    images, labels = plain(split, count, training)
+    return F.adaptive_avg_pool2d(images, 16), labels
+
+
+def large_colour(split: Split, count: int, training: bool) -> Pair:
+    images, labels = plain(split, count, training)
+    ink, paper = torch.rand(2, count, 3, 1, 1) / 2 + torch.tensor([0.5, 0]).view(2, 1, 1, 1, 1)
+    coloured = (torch.lerp(paper, ink, images) * 255).byte()
+    return F.interpolate(coloured, 224, mode="bilinear"), labels
+
+
+class Case(NamedTuple):
+    description: str
+    make: Callable[[Split, int, bool], Pair]
+    images: int
+    epochs: int
+
+
+CASES = {
+    "two-digit": Case("two-digit numbers, 100 classes, 28×56", numbers(100), 8000, 4),
+    "26-classes": Case("the numbers 00 to 25, 28×56", numbers(26), 1300, 3),
+    "2-classes": Case("4 against 9", two_classes, 1000, 3),
+    "unbalanced": Case("class sizes from 100 to 1", unbalanced, 2000, 3),
+    "few": Case("a few hundred images", plain, 300, 10),
+    "small": Case("16×16", small, 2000, 3),
+    "large": Case("224×224 in colour", large_colour, 1000, 3),
+}
+
+
+def run(name: str, model: str, source: str, test: bool) -> dict[str, Any]:
+    case, mnist = CASES[name], load_data(source)
+    assert mnist.train is not None and mnist.test is not None
+    torch.manual_seed(0)
+    data = {"train": case.make(mnist.train, case.images, True)}
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        record = train(model, data, out=folder, epochs=case.epochs)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        result = {
+            "seconds": round(time.perf_counter() - start),
+            "peak_gb": round(peak / (1e9 if sys.platform == "darwin" else 1e6), 2),
+            "validation": max(epoch["validation_accuracy"] for epoch in record.metrics),
+        }
+        if test:
+            unseen = {"test": case.make(mnist.test, 2000, False)}
+            result["test"] = evaluate(folder, unseen)["accuracy"]
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", default="mnist", help="a copy of MNIST")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--models", nargs="+", default=["capsnet", "ar-capsnet"])
+    parser.add_argument(
+        "--results", type=Path, default=Path(__file__).parent / "results/defaults.json"
+    )
+    parser.add_argument(
+        "--tune", action="store_true", help="score only validation images; save nothing"
+    )
+    arguments = parser.parse_args()
+    saved = arguments.results.exists() and not arguments.tune
+    results = json.loads(arguments.results.read_text()) if saved else {}
+    for name in arguments.cases:
+        for model in arguments.models:
+            if model in results.setdefault(name, {}):
+                continue
+            # A process of its own, so that the peak memory is this run's.
+            with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
+                job = process.submit(run, name, model, arguments.data, not arguments.tune)
+                results[name][model] = job.result()
+            if not arguments.tune:
+                arguments.results.parent.mkdir(exist_ok=True)
+                arguments.results.write_text(json.dumps(results, indent=1) + "\n")
+
+    print("| data | images | epochs | " + " | ".join(arguments.models) + " |")
+    print("|---" * (3 + len(arguments.models)) + "|")
+    for name in arguments.cases:
+        case, score = CASES[name], "validation" if arguments.tune else "test"
+        cells = [
+            f"{r[score]:.1%}, {r['peak_gb']:.1f} GB"
+            for r in map(results[name].get, arguments.models)
+        ]
+        print(f"| {case.description} | {case.images:,} | {case.epochs} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
