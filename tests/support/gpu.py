@@ -194,7 +194,7 @@ def auto_on_a_pretended_gpu(op, fault=None, *, interpreter=False, compiled=False
     state = torch.get_rng_state()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(gpu, **pretence))
-        stack.enter_context(mock.patch(f"torchcaps.ops.{op}.cpu_accepts", return_value=False))
+        stack.enter_context(mock.patch(f"torchcaps.ops.{op}.cpu_accepts", lambda *_: False))
         stack.enter_context(torch.inference_mode())
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("ignore")
