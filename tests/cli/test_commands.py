@@ -42,9 +42,11 @@ def command(folder, capsys, monkeypatch):
 
 
 def test_train_passes_its_flags_on(command, tmp_path):
-    flags = "--image-size 10x14 --fit pad --pixel-range 0 240 --seed 3 --recipe paper"
+    flags = "--image-size 10x14 --fit pad --pixel-range 0 240 --seed 3"
     flags += " --set augmentation.flip=true --set optimizer=adamw --option dropout=.5"
-    status, out, err = command([*tiny_command(tmp_path, "bars.npz"), *flags.split()])
+    status, out, err = command(
+        [*tiny_command(tmp_path, "bars.npz", recipe="paper"), *flags.split()]
+    )
     assert status == 0 and out.startswith(f"{tmp_path} holds the cnn") and out.count("\n") == 1
     assert "43 training and 5 validation images of 1×10×14" in err and "Epoch 2/2: loss" in err
     run = read_run(tmp_path)

@@ -34,6 +34,7 @@ TINY = {
     "cnn": {"stem_channels": 2, "hidden": 16},
 }
 MODELS = list(TINY)
+RECIPE = str(Path(__file__).with_name("tiny_recipe.toml"))
 
 
 def bars(count=48, classes=("top", "middle", "bottom"), *, side=12, seed=0):
@@ -56,6 +57,7 @@ def save_bars(path, count=48, **keywords):
 def train_tiny(out, model="cnn", data=None, *, options=None, quiet=True, **keywords):
     """Trains for two epochs of three steps, unless the keywords say otherwise."""
     keywords = {"epochs": 2, "batch_size": 16, "precision": "float32", "device": "cpu", **keywords}
+    keywords.setdefault("recipe", RECIPE)
     with warnings.catch_warnings():
         if quiet:  # So short a training rightly warns that it has learned nothing.
             warnings.simplefilter("ignore", TorchcapsWarning)
@@ -69,10 +71,10 @@ def train_tiny(out, model="cnn", data=None, *, options=None, quiet=True, **keywo
         )
 
 
-def tiny_command(out, data, model="cnn", epochs=2):
+def tiny_command(out, data, model="cnn", epochs=2, recipe=RECIPE):
     """The arguments of `torchcaps` that match `train_tiny`."""
     options = [f"--option={name}={value}" for name, value in TINY[model].items()]
-    places = ["--model", model, "--data", str(data), "--out", str(out)]
+    places = ["--model", model, "--data", str(data), "--out", str(out), "--recipe", recipe]
     machine = ["--precision", "float32", "--device", "cpu"]
     return ["train", *places, "--epochs", str(epochs), "--batch-size", "16", *machine, *options]
 

@@ -32,7 +32,7 @@ def test_scores_that_follow_the_input_are_no_collapse():
 def test_chance_depends_on_the_classes_present():
     labels = torch.arange(400) % 10
     assert health.is_chance(0.12, labels) and not health.is_chance(0.2, labels)
-    assert not health.is_chance(1.0, torch.tensor([0, 1]))
+    assert not health.is_chance(0.5, torch.tensor([0] * 40 + [1]))  # One image tells nothing.
 
 
 @pytest.mark.parametrize("validation", [0, 0.25])

@@ -191,11 +191,12 @@ def test_a_truncated_checkpoint_is_an_error_and_not_a_fresh_start(name, tmp_path
         train_tiny(tmp_path, resume=True)
 
 
-def test_a_run_keeps_its_recipe_when_the_shipped_one_changes(whole, tmp_path, monkeypatch):
-    stop_at(1, tmp_path)
+def test_a_run_keeps_its_recipe_when_the_shipped_one_changes(tmp_path, monkeypatch):
+    whole = train_tiny(tmp_path / "whole", recipe="default").path
+    stop_at(1, tmp_path / "run", recipe="default")
     monkeypatch.setattr(recipe_files, "_shipped", lambda _: {"base": "none", "validation": 0.5})
-    train_tiny(tmp_path, resume=True)
-    assert_same_weights(tmp_path, whole)
+    train_tiny(tmp_path / "run", recipe="default", resume=True)
+    assert_same_weights(tmp_path / "run", whole)
 
 
 def test_resuming_in_another_precision_warns(tmp_path):

@@ -152,6 +152,14 @@ def test_a_dataset_trains_as_its_arrays_do(tmp_path):
     assert_same_weights(tmp_path / "arrays", tmp_path / "dataset")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton may be able to run here")
+def test_a_missing_back_end_is_named_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(TorchcapsError, match=r"the triton back end is not available: \w"):
+        train_tiny(tmp_path / "run", backend="triton")
+    assert not (tmp_path / "run").exists()
+
+
 def test_adaptations_are_told(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "torchcaps"):
         train_tiny(tmp_path, data=bars(6, side=64), epochs=1)

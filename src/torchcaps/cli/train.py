@@ -5,15 +5,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Group, Parameter
 
 from torchcaps.cli import values
 from torchcaps.cli.terminal import is_later_process, show, tell
-
-if TYPE_CHECKING:
-    from torchcaps.checkpoint import Run
 
 _RECIPE = Parameter(group=Group("Recipe", sort_key=1))
 _DATA = Parameter(group=Group("Data", sort_key=2))
@@ -84,6 +81,7 @@ def train(
     }
     with _stopping_politely(out):
         from torchcaps import training
+        from torchcaps.training.validation import headline
 
         run = training.train(
             model,
@@ -106,18 +104,9 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
         )
     if not is_later_process():
-        show(_summary(run))
-
-
-def _summary(run: "Run") -> str:
-    kept = run.training["kept_epoch"]
-    line = next((line for line in run.metrics if line.get("epoch") == kept), {})
-    text = f"{run.path} holds the {run.model} of epoch {kept}"
-    if line.get("validation_mean_average_precision") is not None:
-        return f"{text}: validation mAP {line['validation_mean_average_precision']:.2%}"
-    if "validation_accuracy" in line:
-        return f"{text}: validation accuracy {line['validation_accuracy']:.2%}"
-    return text
+        kept = run.training["kept_epoch"]
+        figure = "".join(f": {headline(line)}" for line in run.metrics if line["epoch"] == kept)
+        show(f"{run.path} holds the {run.model} of epoch {kept}{figure}")
 
 
 @contextmanager

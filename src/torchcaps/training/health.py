@@ -9,6 +9,8 @@ from torchcaps.training.recipe import Recipe
 # No class's score has a larger standard deviation over the images in a collapsed network.
 _LEAST_SPREAD = 0.005
 _FEWEST_IMAGES = 4
+# With a larger standard error, a few unlucky images would make a sound network look like guessing.
+_MOST_ERROR = 0.125
 
 
 def collapse(scores: Tensor) -> str | None:
@@ -29,12 +31,17 @@ def is_chance(balanced_accuracy: float, labels: Tensor) -> bool:
     sizes = [size for size in labels.bincount().tolist() if size]
     chance = 1 / len(sizes)
     error = chance * math.sqrt(sum(chance * (1 - chance) / size for size in sizes))
-    return len(sizes) > 1 and balanced_accuracy <= chance + min(2 * error, 0.15)
+    can_tell = len(sizes) > 1 and error <= _MOST_ERROR
+    return can_tell and balanced_accuracy <= chance + min(2 * error, _MOST_ERROR)
+
+
+def _lower_rate(recipe: Recipe) -> str:
+    return f"{min(recipe.learning_rate / 4, 5e-4):.2g}"
 
 
 def advice(recipe: Recipe) -> str:
     return (
-        f"Try a lower rate (--learning-rate {recipe.learning_rate / 5:.2g}) or more --epochs, and "
+        f"Try a lower rate (--learning-rate {_lower_rate(recipe)}) or more --epochs, and "
         "check that the labels belong to the images and that the images are not blank; "
         "--model cnn shows whether the data can be learned at all."
     )
@@ -50,6 +57,6 @@ def divergence(recipe: Recipe, precision: str, epoch: int, kept: int | None) -> 
     )
     return (
         f"training diverged in epoch {epoch}: the loss or the weights became NaN or infinite. "
-        f"{state} Try a lower rate (--learning-rate {recipe.learning_rate / 10:.2g}){also} or "
+        f"{state} Try a lower rate (--learning-rate {_lower_rate(recipe)}){also} or "
         "--set clip_norm=1."
     )

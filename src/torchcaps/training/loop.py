@@ -17,7 +17,7 @@ from torchcaps.training.interruption import deferred_signals
 from torchcaps.training.keeper import Keeper, Position
 from torchcaps.training.learner import Learner
 from torchcaps.training.optimization import learning_rate
-from torchcaps.training.validation import Verdict, judge, kept_epoch
+from torchcaps.training.validation import Verdict, headline, judge, kept_epoch
 
 # A fresh network's scores are all alike too; it has this many steps to change that.
 _STEPS_BEFORE_COLLAPSE = 50
@@ -123,7 +123,7 @@ class Loop:
             self._keeper.save(self.position)
         line |= _timing(ended, ended.seconds + time.perf_counter() - self._clock)
         self._keeper.save_metrics(self.position)
-        bar.say(f"{bar.title}: {_summary(line)}, {bar.pace()}")
+        bar.say(f"{bar.title}: loss {line['train_loss']:.4f}, {headline(line)}, {bar.pace()}")
         self._warn(verdict, line, last)
 
     def _line(self, verdict: Verdict) -> dict[str, Any]:
@@ -176,12 +176,3 @@ def _timing(position: Position, seconds: float) -> dict[str, float]:
         "step_seconds": position.step_seconds,
         "images_per_second": position.images / seconds,
     }
-
-
-def _summary(line: Mapping[str, Any]) -> str:
-    text = f"loss {line['train_loss']:.4f}"
-    if line.get("validation_mean_average_precision") is not None:
-        return f"{text}, validation mAP {line['validation_mean_average_precision']:.2%}"
-    if "validation_accuracy" in line:
-        return f"{text}, validation accuracy {line['validation_accuracy']:.2%}"
-    return f"{text}, training accuracy {line['train_accuracy']:.2%}"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +83,9 @@ def joined(device: str | torch.device) -> Iterator[Processes]:
         if made_by_caller:
             yield Processes(chosen, dist.get_rank(), dist.get_world_size())
         elif launched:
+            # The optimiser imports this. Done later, its default arguments would hold on to the
+            # group, whose threads can then abort the process as it exits.
+            import_module("torch.distributed.nn")
             dist.init_process_group(dist.get_default_backend_for_device(chosen))
             try:
                 yield Processes(chosen, dist.get_rank(), dist.get_world_size())

@@ -150,7 +150,7 @@ def checked_number(name: str, value: Any, whole: bool, **bounds: float) -> Any:
         and all(_BOUNDS[bound](value, limit) for bound, limit in bounds.items())
         and value != math.inf
     ):
-        return (int if whole else float)(value)  # type: ignore[arg-type]
+        return (int if whole else float)(value)  # type: ignore[call-overload]
     limits = " and ".join(f"{bound.replace('_', ' ')} {limit}" for bound, limit in bounds.items())
     raise TorchcapsError(
         f"{name}: expected a {'whole ' * whole}number that is {limits}, received {value!r}"

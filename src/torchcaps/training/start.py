@@ -15,7 +15,7 @@ from torchcaps.checkpoint.record import read_record, record_text
 from torchcaps.data import load_data
 from torchcaps.data.messages import notice
 from torchcaps.errors import TorchcapsError
-from torchcaps.ops.backends import BACKENDS, Backend
+from torchcaps.ops.backends import BACKENDS, Backend, describe_backends
 from torchcaps.training import resuming, seeds
 from torchcaps.training.batches import Batches
 from torchcaps.training.finetuning import Origin
@@ -98,8 +98,6 @@ def train(
     folder = Path(out)
     seed = checked_number("seed", seed, True, at_least=0)
     checked_number("checkpoint_seconds", checkpoint_seconds, False, at_least=0)
-    if backend not in BACKENDS:
-        raise unknown("back end", backend, BACKENDS)
     origin = None if init is None else Origin(read_record(init))
     name = _model_name(model, origin, folder)
     flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
@@ -177,6 +175,7 @@ def _model_name(model: str | None, origin: Origin | None, folder: Path) -> str:
 
 def _machine(processes: Processes, precision: str, backend: str) -> dict[str, Any]:
     """What the last bits of the weights depend on."""
+    _check_backend(backend, processes.device)
     return {
         "device": processes.device.type,
         "precision": choose_precision(precision, processes.device),
@@ -185,6 +184,16 @@ def _machine(processes: Processes, precision: str, backend: str) -> dict[str, An
         "world_size": processes.size,
         "torch": str(torch.__version__),
     }
+
+
+def _check_backend(backend: str, device: torch.device) -> None:
+    if backend not in BACKENDS:
+        raise unknown("back end", backend, BACKENDS)
+    if backend not in ("auto", "reference"):
+        if not (state := describe_backends()[backend])["available"]:
+            raise TorchcapsError(f"the {backend} back end is not available: {state['reason']}")
+        if backend == "cpu" and device.type != "cpu":
+            raise TorchcapsError(f"the cpu back end cannot run on {device}: add --device cpu")
 
 
 def _describe_data(plan: Plan, fingerprint: str) -> dict[str, Any]:

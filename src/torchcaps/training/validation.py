@@ -80,3 +80,12 @@ def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:
         return not line["collapsed"], (score or 0.0) if keep == "best" else 0.0, line["epoch"]
 
     return max(metrics, key=standing)["epoch"] if metrics else None
+
+
+def headline(line: Mapping[str, Any]) -> str:
+    """An epoch's most telling figure, in words."""
+    if line.get("validation_mean_average_precision") is not None:
+        return f"validation mAP {line['validation_mean_average_precision']:.2%}"
+    if "validation_accuracy" in line:
+        return f"validation accuracy {line['validation_accuracy']:.2%}"
+    return f"training accuracy {line['train_accuracy']:.2%}"
