@@ -30,7 +30,7 @@ def augment(
         flip: Whether to mirror half of the images left to right.
         generator: A CPU generator, so that one seed gives the same draws on every device.
 
-    Example:
+    Examples:
         >>> dot = torch.zeros(4, 1, 9, 9)
         >>> dot[..., 4, 4] = 1
         >>> augment(dot, shift=2, generator=torch.Generator()).sum().item()

@@ -107,7 +107,7 @@ def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
     Raises:
         TorchcapsError: A path does not exist, or a folder has no pictures.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     for name in ("10.png", "2.JPG", "Thumbs.db"):

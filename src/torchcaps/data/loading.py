@@ -55,7 +55,7 @@ def load_data(
     Raises:
         TorchcapsError: The source is missing, damaged or ambiguous, or has an unknown label.
 
-    Example:
+    Examples:
         >>> images = np.zeros((3, 16, 24), np.uint8)
         >>> data = load_data((images, [10, 2, 10]))
         >>> data.class_names, data.train.labels.tolist(), data.preprocessing.shape

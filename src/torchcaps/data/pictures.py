@@ -100,7 +100,7 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
     Raises:
         TorchcapsError: The file is missing, damaged, no picture, or over the limit on pixels.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     Image.new("CMYK", (4, 3)).save(f"{folder}/print.tif")

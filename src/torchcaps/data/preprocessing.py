@@ -39,7 +39,7 @@ class Preprocessing:
             of more than 8 bits. 0..1, 0..255 and 0..65535 stand in for each other.
         background: `"dark"` or `"light"` if nearly all training images have such a border.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> preprocess = Preprocessing((1, 28, 28), background="dark")
         >>> image = preprocess(Image.new("RGB", (640, 480), "white"))

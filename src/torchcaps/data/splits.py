@@ -21,7 +21,7 @@ Indices = torch.Tensor | np.ndarray | slice | Sequence[int]
 class Split:
     """Labelled images, ready for a model. `load_data` makes them.
 
-    Example:
+    Examples:
         >>> from torchcaps.data import load_data
         >>> test = load_data("mnist-sample").test
         >>> len(test), tuple(test.images(slice(8)).shape), test.labels.dtype
@@ -126,7 +126,7 @@ class Data:
         preprocessing: How the images were converted.
         source: The path or the name that was loaded.
 
-    Example:
+    Examples:
         >>> from torchcaps.data import load_data
         >>> data = load_data("mnist-sample").with_validation(0.1, seed=0)
         >>> len(data.train), len(data.validation), len(data.test)
