@@ -9,16 +9,19 @@ constexpr Index RUN_ELEMENTS = 2048;
 
 struct Rows {
   Index rows, channels;
-  Index vectors = ceil_div(channels, LANES), run = std::max<Index>(RUN_ELEMENTS / channels, 8), runs = ceil_div(rows, run);
+  Index vectors = ceil_div(channels, LANES), run = std::max<Index>(RUN_ELEMENTS / channels, 8),
+        runs = ceil_div(rows, run);
   Index parts = std::min(runs, 8 * thread_count());
 
-  // Calls visit(part, channel, begin, end) for runs of rows that fit the cache, and each vector of channels.
+  // Calls visit(part, channel, begin, end) for runs of rows that fit the cache, and each vector of
+  // channels.
   template <class Visit>
   void for_each_run(Visit visit) const {
     parallel(parts, [&](Index part, Scratch&) {
       Share share(runs, parts, part);
       for (Index begin = share.begin * run; begin < share.end * run; begin += run)
-        for (Index c = 0; c < channels; c += LANES) visit(part, c, begin, std::min(begin + run, rows));
+        for (Index c = 0; c < channels; c += LANES)
+          visit(part, c, begin, std::min(begin + run, rows));
     });
   }
 
@@ -33,7 +36,8 @@ struct Rows {
       for (Index lane = 0; lane < LANES; lane++) to[lane] += a[lane], to[padded + lane] += b[lane];
     });
     for (Index part = 1; part <= parts; part++)
-      for (Index c = 0; c < 2 * channels; c++) totals[c] += totals[(part * 2 + c / channels) * padded + c % channels];
+      for (Index c = 0; c < 2 * channels; c++)
+        totals[c] += totals[(part * 2 + c / channels) * padded + c % channels];
     return totals;
   }
 };
@@ -51,11 +55,16 @@ struct Pair {
 
 struct Norm {
   Vec mean, inverse_std, gain, shift;
-  INLINE Norm(const float* statistics, const float* weight, const float* bias, Index channels, Index c, float epsilon)
-      : mean(load(statistics + c, channels - c)), inverse_std(1.f / sqrt(load(statistics + channels + c, channels - c) + epsilon)),
-        gain(load(weight + c, channels - c) * inverse_std), shift(load(bias + c, channels - c)) {}
+  INLINE Norm(const float* statistics, const float* weight, const float* bias, Index channels,
+              Index c, float epsilon)
+      : mean(load(statistics + c, channels - c)),
+        inverse_std(1.f / sqrt(load(statistics + channels + c, channels - c) + epsilon)),
+        gain(load(weight + c, channels - c) * inverse_std),
+        shift(load(bias + c, channels - c)) {}
   INLINE Vec operator()(Vec x) const { return (x - mean) * gain + shift; }
-  INLINE Vec through_relu(Vec x, Vec grad) const { return select((Bits)((*this)(x) <= 0.f), Vec{}, grad); }
+  INLINE Vec through_relu(Vec x, Vec grad) const {
+    return select((Bits)((*this)(x) <= 0.f), Vec{}, grad);
+  }
 };
 
 template <class T>
@@ -65,7 +74,9 @@ void measure(Rows r, const T* x, float* statistics) {
   Vec* centres = scratch.zeros<Vec>(r.vectors);
   Index probes = std::min<Index>(r.rows, 61);
   for (Index probe = 0; probe < probes; probe++)
-    for (Index c = 0; c < r.channels; c += LANES) centres[c / LANES] += load(x + probe * r.rows / probes * r.channels + c, r.channels - c) / float(probes);
+    for (Index c = 0; c < r.channels; c += LANES)
+      centres[c / LANES] +=
+          load(x + probe * r.rows / probes * r.channels + c, r.channels - c) / float(probes);
   double* sums = r.sum_pairs(scratch, [=](Index c, Index begin, Index end) {
     Pair sum;
     for (Index row = begin; row < end; row++) {
@@ -84,8 +95,9 @@ void measure(Rows r, const T* x, float* statistics) {
 }  // namespace
 
 // statistics [2, channels] is the mean and the biased variance: written in training, else read.
-EXPORT int batch_norm_forward(const void* input, const float* weight, const float* bias, float* statistics, void* output,
-                              Index rows, Index channels, double epsilon, Index training, Index is_bf16) {
+EXPORT int batch_norm_forward(const void* input, const float* weight, const float* bias,
+                              float* statistics, void* output, Index rows, Index channels,
+                              double epsilon, Index training, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
     const T* x = (const T*)input;
@@ -99,9 +111,10 @@ EXPORT int batch_norm_forward(const void* input, const float* weight, const floa
   });
 }
 
-EXPORT int batch_norm_backward(const void* input, const float* weight, const float* bias, const float* statistics, const void* grad_output,
-                               void* grad_input, float* grad_weight, float* grad_bias,
-                               Index rows, Index channels, double epsilon, Index training, Index is_bf16) {
+EXPORT int batch_norm_backward(const void* input, const float* weight, const float* bias,
+                               const float* statistics, const void* grad_output, void* grad_input,
+                               float* grad_weight, float* grad_bias, Index rows, Index channels,
+                               double epsilon, Index training, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
     const T *x = (const T*)input, *grad_y = (const T*)grad_output;
@@ -111,7 +124,8 @@ EXPORT int batch_norm_backward(const void* input, const float* weight, const flo
       Norm norm(statistics, weight, bias, channels, c, epsilon);
       Pair sum;
       for (Index at = begin * channels + c; at < end * channels; at += channels) {
-        Vec value = load_in_run(x + at, channels - c), grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
+        Vec value = load_in_run(x + at, channels - c),
+            grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
         sum.a += grad, sum.b += grad * (value - norm.mean);
       }
       return Pair{sum.a, sum.b * norm.inverse_std};
@@ -122,10 +136,14 @@ EXPORT int batch_norm_backward(const void* input, const float* weight, const flo
       Norm norm(statistics, weight, bias, channels, c, epsilon);
       // In training every value also acts through the batch's mean and variance.
       Vec through_mean = training ? load(grad_bias + c, channels - c) / float(rows) : Vec{};
-      Vec through_variance = training ? load(grad_weight + c, channels - c) * norm.inverse_std / float(rows) : Vec{};
+      Vec through_variance =
+          training ? load(grad_weight + c, channels - c) * norm.inverse_std / float(rows) : Vec{};
       for (Index at = begin * channels + c; at < end * channels; at += channels) {
-        Vec value = load_in_run(x + at, channels - c), grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
-        store((T*)grad_input + at, norm.gain * (grad - through_mean - (value - norm.mean) * through_variance), channels - c);
+        Vec value = load_in_run(x + at, channels - c),
+            grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
+        store((T*)grad_input + at,
+              norm.gain * (grad - through_mean - (value - norm.mean) * through_variance),
+              channels - c);
       }
     });
   });

@@ -1,4 +1,5 @@
-// What the convolution kernels share. Maps are channels-last; weights are float32 in torch's layout.
+// What the convolution kernels share. Maps are channels-last; weights are float32 in torch's
+// layout.
 #pragma once
 
 #include "product.h"
@@ -17,7 +18,9 @@ struct Convolution {
   Index positions() const { return out_h * out_w; }
 };
 
-INLINE Vec activate(Activation activation, Vec z) { return activation == RELU ? relu(z) : activation == TANH ? tanh(z) : z; }
+INLINE Vec activate(Activation activation, Vec z) {
+  return activation == RELU ? relu(z) : activation == TANH ? tanh(z) : z;
+}
 
 // The gradient before the activation, from the output y and its gradient.
 template <class T>
@@ -53,10 +56,14 @@ struct Gradients {
   float *grad_weight, *grad_bias;
 };
 
-template <class T> void direct_forward(const Convolution&, Forward<T>);
-template <class T> void direct_backward(const Convolution&, Gradients<T>);
-template <class T> void spectral_forward(const Convolution&, Forward<T>);
-template <class T> void spectral_backward(const Convolution&, Gradients<T>);
+template <class T>
+void direct_forward(const Convolution&, Forward<T>);
+template <class T>
+void direct_backward(const Convolution&, Gradients<T>);
+template <class T>
+void spectral_forward(const Convolution&, Forward<T>);
+template <class T>
+void spectral_backward(const Convolution&, Gradients<T>);
 
 // offset(0), …, offset(count − 1)
 template <class Offset>

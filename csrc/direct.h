@@ -13,24 +13,28 @@ struct Direct : Convolution {
   // Images in a block: enough rows to pay for reading the weights, while the block stays in cache.
   Index block_images(Index element_bytes) const {
     Index fitting = (256 << 10) / ((image + positions() * outputs) * item_groups() * element_bytes);
-    return std::clamp<Index>(std::min(ceil_div(384, positions()), std::max(fitting, ceil_div(96, positions()))), 1, batch);
+    return std::clamp<Index>(
+        std::min(ceil_div(384, positions()), std::max(fitting, ceil_div(96, positions()))), 1,
+        batch);
   }
 
   // Groups in a work item. Narrow ones go together, as they share the cache lines of the maps.
   Index item_groups() const { return patch * outputs <= 4096 ? groups : 1; }
 
-  // Where the patch of a block's row (image, y, x) starts, and where an element lies within a patch.
+  // Where the patch of a block's row (image, y, x) starts, and where an element lies within a
+  // patch.
   Index patch_start(Index row) const {
     Index position = row % positions();
-    return row / positions() * image + position / out_w * stride_h * line + position % out_w * stride_w * inputs;
+    return row / positions() * image + position / out_w * stride_h * line +
+           position % out_w * stride_w * inputs;
   }
   Index in_patch(Index element) const { return element / run * line + element % run; }
 
   // Where a patch's element (ky, kx, channel) lies in one output's weights (channel, ky, kx).
   Index in_weights(Index element) const { return element % inputs * taps() + element / inputs; }
 
-  // Calls copy(n, offset in the padded image, offset in the map's image, count) for each vector that
-  // the two have in common, for images n = 0, step, … below `images`.
+  // Calls copy(n, offset in the padded image, offset in the map's image, count) for each vector
+  // that the two have in common, for images n = 0, step, … below `images`.
   template <class Copy>
   INLINE void for_each_vector(Index group, Index images, Index step, Copy copy) const {
     const Index rows = std::min(height, padded_h - top), columns = std::min(width, padded_w - left);
@@ -41,7 +45,9 @@ struct Direct : Convolution {
     for (Index n = 0; n < images; n += step)
       for (Index y = 0; y < rows; y++)
         for (Index x = 0; x < runs; x++)
-          for (Index i = 0; i < length; i += LANES) copy(n, padded + y * line + x * length + i, plain + y * map_line + x * pixel + i, length - i);
+          for (Index i = 0; i < length; i += LANES)
+            copy(n, padded + y * line + x * length + i, plain + y * map_line + x * pixel + i,
+                 length - i);
   }
   Index map_image() const { return height * width * groups * inputs; }
   // How far ahead of a map with this many channels to fetch: whole pixels, to stay within a group.

@@ -14,27 +14,33 @@ struct Backward : Direct {
   // The input's gradient is a patch for each row, every kernel row of it in whole vectors.
   Index run_vectors = ceil_div(run, LANES);
   Panels weight_layout{kernel_h * run_vectors, ceil_div(outputs, P)};
-  Index sums_size = (patch + 1) * out_vectors;  // The weights' gradient [patch][outputs], then the bias's.
+  Index sums_size =
+      (patch + 1) * out_vectors;  // The weights' gradient [patch][outputs], then the bias's.
 
   void pack_weights(Vec* packed) const {
     constexpr Index WORDS = 16;
     Index chunks = ceil_div(weight_layout.depth, WORDS), padded = taps() * inputs + LANES;
     parallel(groups * chunks, [&](Index item, Scratch& scratch) {
-      Index group = item / chunks, begin = item % chunks * WORDS, end = std::min(begin + WORDS, weight_layout.depth);
+      Index group = item / chunks, begin = item % chunks * WORDS,
+            end = std::min(begin + WORDS, weight_layout.depth);
       float* reordered = scratch.take<float>(P * padded);
       Vec* lanes = scratch.take<Vec>(taps());
       for (Index k = begin; k < end; k++) {
         Index present = std::min(P, outputs - k * P);
         for (Index p = 0; p < present; p++) {
           for (Index i = 0; i < inputs; i += LANES) {
-            rows_to_lanes(t.weight + (group * outputs + k * P + p) * patch + i * taps(), taps(), inputs - i, taps(), lanes);
-            for (Index tap = 0; tap < taps(); tap++) store(reordered + p * padded + tap * inputs + i, lanes[tap], inputs - i);
+            rows_to_lanes(t.weight + (group * outputs + k * P + p) * patch + i * taps(), taps(),
+                          inputs - i, taps(), lanes);
+            for (Index tap = 0; tap < taps(); tap++)
+              store(reordered + p * padded + tap * inputs + i, lanes[tap], inputs - i);
           }
         }
         for (Index ky = 0, v = 0; ky < kernel_h; ky++) {
           for (Index e = 0; e < run; e += LANES, v++) {
-            packed[group * weight_layout.size() + weight_layout.first(v) + k * weight_layout.stride(v)] =
-                pack_each<T>([&](Index p) { return p < present ? load(reordered + p * padded + ky * run + e, run - e) : Vec{}; });
+            packed[group * weight_layout.size() + weight_layout.first(v) +
+                   k * weight_layout.stride(v)] = pack_each<T>([&](Index p) {
+              return p < present ? load(reordered + p * padded + ky * run + e, run - e) : Vec{};
+            });
           }
         }
       }
@@ -43,8 +49,10 @@ struct Backward : Direct {
 
   // Reads a block of the output's gradient into `panels`, for the weights' gradient, and into
   // `rows` [row][outputs] unless that is null, for the input's. Adds it to the bias's gradient.
-  void read_gradient(Index group, Index first, Index count, Panels layout, Vec* panels, T* rows, Vec* bias_sums) const {
-    const Index outputs = this->outputs, all = groups * outputs, row_size = out_vectors * LANES, positions = this->positions();
+  void read_gradient(Index group, Index first, Index count, Panels layout, Vec* panels, T* rows,
+                     Vec* bias_sums) const {
+    const Index outputs = this->outputs, all = groups * outputs, row_size = out_vectors * LANES,
+                positions = this->positions();
     const Index start = first * positions * all + group * outputs, ahead = lookahead(all);
     const OutputGradient<T> output = t.output;
     for (Index n = 0, k = 0; n < count; n += P) {
@@ -68,7 +76,8 @@ struct Backward : Direct {
 
   // The padding of `words` is already zero, and stays so.
   void read_input(Index group, Index first, Index count, float* words) const {
-    const Index image = this->image, map_image = this->map_image(), ahead = lookahead(groups * inputs);
+    const Index image = this->image, map_image = this->map_image(),
+                ahead = lookahead(groups * inputs);
     const T* x = t.x + first * map_image;
     for_each_vector(group, count, P, [=](Index n, Index padded, Index plain, Index length) {
       Vec word = pack_each<T>([&](Index p) {
@@ -80,7 +89,8 @@ struct Backward : Direct {
   }
 
   // Multiplies each row's gradient into a patch, and adds the overlapping patches up.
-  void input_gradient(Index group, Index first, Index count, const Left& rows, const Vec* weights, const Index* starts, float* sums) const {
+  void input_gradient(Index group, Index first, Index count, const Left& rows, const Vec* weights,
+                      const Index* starts, float* sums) const {
     Vec strip[STRIP * MOST_VECTORS];
     zero(sums, count * image + LANES);
     for (Index p = 0; p < weight_layout.count(); p++) {
@@ -100,7 +110,8 @@ struct Backward : Direct {
         }
       }
     }
-    const Index image = this->image, map_image = this->map_image(), ahead = lookahead(groups * inputs);
+    const Index image = this->image, map_image = this->map_image(),
+                ahead = lookahead(groups * inputs);
     T* grad_x = t.grad_x + first * map_image;
     for_each_vector(group, count, 1, [=](Index n, Index padded, Index plain, Index length) {
       prefetch(grad_x + n * map_image + plain + ahead);
@@ -120,9 +131,11 @@ struct Backward : Direct {
         return sum;
       };
       Vec* lanes = scratch.take<Vec>(patch);
-      for (Index e = 0, at = layout.first(v); e < patch; e++, at += layout.stride(v)) lanes[order[e]] = total(at);
+      for (Index e = 0, at = layout.first(v); e < patch; e++, at += layout.stride(v))
+        lanes[order[e]] = total(at);
       lanes_to_rows(lanes, patch, t.grad_weight + first * patch, patch, outputs - v * LANES);
-      store(t.grad_bias + first, total(layout.first(v) + patch * layout.stride(v)), outputs - v * LANES);
+      store(t.grad_bias + first, total(layout.first(v) + patch * layout.stride(v)),
+            outputs - v * LANES);
     });
   }
 
@@ -130,22 +143,28 @@ struct Backward : Direct {
     Scratch shared;
     Vec* weights = t.grad_x ? shared.take<Vec>(groups * weight_layout.size()) : nullptr;
     if (t.grad_x) pack_weights(weights);
-    if (t.grad_x && (padded_h - top < height || padded_w - left < width)) zero(t.grad_x, batch * map_image());
+    if (t.grad_x && (padded_h - top < height || padded_w - left < width))
+      zero(t.grad_x, batch * map_image());
 
-    // Each part of the batch sums into a gradient of its own; more parts even out the threads' load.
+    // Each part of the batch sums into a gradient of its own; more parts even out the threads'
+    // load.
     Index span = item_groups(), sets = groups / span, blocks = ceil_div(batch, images);
     Index parts = std::min(blocks, ceil_div(thread_count() * (sums_size <= 8192 ? 4 : 1), sets));
     Vec* partial = shared.take<Vec>(parts * groups * sums_size);
     Panels sums_layout{out_vectors, patch + 1};
-    const Index* starts = table(shared, images * positions(), [&](Index row) { return patch_start(row) * 4; });
-    const Index* elements = table(shared, patch, [&](Index element) { return in_patch(element) * 4; });
-    const Index* grad_rows = multiples(shared, images * positions(), out_vectors * LANES * sizeof(T));
+    const Index* starts =
+        table(shared, images * positions(), [&](Index row) { return patch_start(row) * 4; });
+    const Index* elements =
+        table(shared, patch, [&](Index element) { return in_patch(element) * 4; });
+    const Index* grad_rows =
+        multiples(shared, images * positions(), out_vectors * LANES * sizeof(T));
     const Index* words = multiples(shared, weight_layout.depth, 4);
 
     parallel(sets * parts, [&](Index item, Scratch& scratch) {
       Index set = item / parts, part = item % parts;
       float* input = scratch.zeros<float>(images / P * image);
-      Vec *panels = scratch.take<Vec>(pair_rows * out_vectors), *bias_sums = scratch.take<Vec>(out_vectors);
+      Vec *panels = scratch.take<Vec>(pair_rows * out_vectors),
+          *bias_sums = scratch.take<Vec>(out_vectors);
       T* rows = t.grad_x ? scratch.take<T>(images * positions() * out_vectors * LANES) : nullptr;
       float* input_sums = t.grad_x ? scratch.take<float>(images * image + LANES) : nullptr;
       Share share(blocks, parts, part);
@@ -161,11 +180,14 @@ struct Backward : Direct {
           for (Index p = 0; p < layout.count(); p++) {
             Index vectors = layout.width_of(p);
             Vec *to = sums + sums_layout.start(p), *bias = to + patch * vectors;
-            multiply<T>({input, elements, starts, layout.depth}, 0, patch, panels + layout.start(p), vectors, {to, vectors, add});
-            for (Index v = 0; v < vectors; v++) bias[v] = bias_sums[p * layout.width + v] + (add ? bias[v] : Vec{});
+            multiply<T>({input, elements, starts, layout.depth}, 0, patch, panels + layout.start(p),
+                        vectors, {to, vectors, add});
+            for (Index v = 0; v < vectors; v++)
+              bias[v] = bias_sums[p * layout.width + v] + (add ? bias[v] : Vec{});
           }
           if (!t.grad_x) continue;
-          input_gradient(group, first, count, {rows, grad_rows, words, weight_layout.depth}, weights + group * weight_layout.size(), starts, input_sums);
+          input_gradient(group, first, count, {rows, grad_rows, words, weight_layout.depth},
+                         weights + group * weight_layout.size(), starts, input_sums);
         }
       }
     });

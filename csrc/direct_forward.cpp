@@ -27,33 +27,42 @@ void few_rows(const Direct& c, Forward<T> t) {
   const Index* starts = table(shared, rows, [&](Index row) { return c.patch_start(row); });
   parallel(c.groups * vectors, [&](Index item, Scratch& scratch) {
     Index group = item / vectors, v = item % vectors, count = std::min(LANES, rows - v * LANES);
-    float *padded = scratch.zeros<float>(c.batch * c.image), *gathered = scratch.take<float>(LANES * c.run);
+    float *padded = scratch.zeros<float>(c.batch * c.image),
+          *gathered = scratch.take<float>(LANES * c.run);
     Vec *lanes = scratch.take<Vec>(c.run), *to = patches + group * layout.size() + layout.first(v);
     copy_padded(c, t.x, group, 0, c.batch, padded);
     for (Index ky = 0, stride = layout.stride(v); ky < c.kernel_h; ky++) {
-      for (Index r = 0; r < count; r++) std::copy_n(padded + starts[v * LANES + r] + ky * c.line, c.run, gathered + r * c.run);
+      for (Index r = 0; r < count; r++)
+        std::copy_n(padded + starts[v * LANES + r] + ky * c.line, c.run, gathered + r * c.run);
       rows_to_lanes(gathered, c.run, count, c.run, lanes);
       for (Index kx = 0; kx < c.kernel_w; kx++)
-        for (Index i = 0; i < c.inputs; i++) to[(i * c.taps() + ky * c.kernel_w + kx) * stride] = lanes[kx * c.inputs + i];
+        for (Index i = 0; i < c.inputs; i++)
+          to[(i * c.taps() + ky * c.kernel_w + kx) * stride] = lanes[kx * c.inputs + i];
     }
   });
 
-  constexpr Index OUTPUTS = 32, DEPTH = 2048;  // A slice of the patches stays in cache for all outputs.
-  const Index *steps = multiples(shared, DEPTH, 4), *weight_rows = multiples(shared, OUTPUTS, c.patch * 4);
+  constexpr Index OUTPUTS = 32,
+                  DEPTH = 2048;  // A slice of the patches stays in cache for all outputs.
+  const Index *steps = multiples(shared, DEPTH, 4),
+              *weight_rows = multiples(shared, OUTPUTS, c.patch * 4);
   Index chunks = ceil_div(c.outputs, OUTPUTS), all = c.groups * c.outputs;
   parallel(c.groups * chunks, [&](Index item, Scratch& scratch) {
     Index group = item / chunks, count = std::min(OUTPUTS, c.outputs - item % chunks * OUTPUTS);
     Index first = group * c.outputs + item % chunks * OUTPUTS;
     Vec *sums = scratch.take<Vec>(OUTPUTS * vectors), *column = scratch.take<Vec>(OUTPUTS);
     for (Index k = 0; k < c.patch; k += DEPTH) {
-      Left weights{t.weight + first * c.patch + k, weight_rows, steps, std::min(DEPTH, c.patch - k)};
+      Left weights{t.weight + first * c.patch + k, weight_rows, steps,
+                   std::min(DEPTH, c.patch - k)};
       for (Index p = 0; p < layout.count(); p++) {
-        const Vec* panel = patches + group * layout.size() + layout.start(p) + k * layout.width_of(p);
-        multiply<float>(weights, 0, count, panel, layout.width_of(p), {sums + p * layout.width, vectors, k > 0});
+        const Vec* panel =
+            patches + group * layout.size() + layout.start(p) + k * layout.width_of(p);
+        multiply<float>(weights, 0, count, panel, layout.width_of(p),
+                        {sums + p * layout.width, vectors, k > 0});
       }
     }
     for (Index v = 0; v < vectors; v++) {
-      for (Index n = 0; n < count; n++) column[n] = activate(c.activation, sums[n * vectors + v] + t.bias[first + n]);
+      for (Index n = 0; n < count; n++)
+        column[n] = activate(c.activation, sums[n * vectors + v] + t.bias[first + n]);
       lanes_to_rows(column, count, t.y + v * LANES * all + first, all, rows - v * LANES);
     }
   });
@@ -67,17 +76,22 @@ void pack_weights(const Direct& c, const float* weight, Panels layout, Vec* pack
   parallel(c.groups * c.out_vectors, [&](Index item, Scratch& scratch) {
     Index group = item / c.out_vectors, v = item % c.out_vectors, stride = layout.stride(v);
     Vec *lanes = scratch.take<Vec>(c.patch), *to = packed + group * layout.size() + layout.first(v);
-    rows_to_lanes(weight + (group * c.outputs + v * LANES) * c.patch, c.patch, c.outputs - v * LANES, c.patch, lanes);
+    rows_to_lanes(weight + (group * c.outputs + v * LANES) * c.patch, c.patch,
+                  c.outputs - v * LANES, c.patch, lanes);
     for (Index ky = 0; ky < c.kernel_h; ky++)
       for (Index e = 0; e < c.run; e += PER_WORD<T>, to += stride)
-        *to = pack_each<T>([&](Index p) { return e + p < c.run ? lanes[order[ky * c.run + e + p]] : Vec{}; });
+        *to = pack_each<T>(
+            [&](Index p) { return e + p < c.run ? lanes[order[ky * c.run + e + p]] : Vec{}; });
   });
 }
 
 template <class T>
-void write_strip(Activation activation, const Vec* sums, const Vec* bias, Index rows, Index vectors, T* out, Index stride, Index columns) {
+void write_strip(Activation activation, const Vec* sums, const Vec* bias, Index rows, Index vectors,
+                 T* out, Index stride, Index columns) {
   for (Index r = 0; r < rows; r++)
-    for (Index v = 0; v < vectors; v++) store(out + r * stride + v * LANES, activate(activation, sums[r * vectors + v] + bias[v]), columns - v * LANES);
+    for (Index v = 0; v < vectors; v++)
+      store(out + r * stride + v * LANES, activate(activation, sums[r * vectors + v] + bias[v]),
+            columns - v * LANES);
 }
 
 }  // namespace
@@ -93,26 +107,35 @@ void direct_forward(const Convolution& shape, Forward<T> t) {
   Vec* weights = shared.take<Vec>(c.groups * layout.size());
   pack_weights<T>(c, t.weight, layout, weights);
 
-  Index images = c.block_images(sizeof(T)), blocks = ceil_div(c.batch, images), span = c.item_groups(), sets = c.groups / span;
+  Index images = c.block_images(sizeof(T)), blocks = ceil_div(c.batch, images),
+        span = c.item_groups(), sets = c.groups / span;
   Index slices = ceil_div(thread_count(), blocks * sets);  // A lone block is split by rows.
-  const Index* starts = table(shared, images * c.positions(), [&](Index row) { return c.patch_start(row) * sizeof(T); });
-  const Index* steps = table(shared, layout.depth, [&](Index k) { return k / run_words * c.line * sizeof(T) + k % run_words * 4; });
+  const Index* starts = table(shared, images * c.positions(),
+                              [&](Index row) { return c.patch_start(row) * sizeof(T); });
+  const Index* steps = table(shared, layout.depth, [&](Index k) {
+    return k / run_words * c.line * sizeof(T) + k % run_words * 4;
+  });
   parallel(sets * blocks * slices, [&](Index item, Scratch& scratch) {
-    Index set = item / slices / blocks, first = item / slices % blocks * images, count = std::min(images, c.batch - first);
+    Index set = item / slices / blocks, first = item / slices % blocks * images,
+          count = std::min(images, c.batch - first);
     Share rows(count * c.positions(), slices, item % slices);
-    T* padded = scratch.zeros<T>(count * c.image + 1);  // The last word may reach one element further.
+    T* padded =
+        scratch.zeros<T>(count * c.image + 1);  // The last word may reach one element further.
     Vec* sums = scratch.take<Vec>(STRIP * MOST_VECTORS);
     for (Index group = set * span; group < (set + 1) * span; group++) {
       copy_padded(c, t.x, group, first, count, padded);
       for (Index p = 0; p < layout.count(); p++) {
-        Index vectors = layout.width_of(p), column = p * layout.width * LANES, left = c.outputs - column;
+        Index vectors = layout.width_of(p), column = p * layout.width * LANES,
+              left = c.outputs - column;
         Vec bias[MOST_VECTORS];
-        for (Index v = 0; v < vectors; v++) bias[v] = load(t.bias + group * c.outputs + column + v * LANES, left - v * LANES);
+        for (Index v = 0; v < vectors; v++)
+          bias[v] = load(t.bias + group * c.outputs + column + v * LANES, left - v * LANES);
         for (Index row = rows.begin; row < rows.end; row += STRIP) {
           Index end = std::min(row + STRIP, rows.end);
           T* out = t.y + (first * c.positions() + row) * all + group * c.outputs + column;
           for (Index r = 0; r < end - row; r++) prefetch(out + r * all, vectors * LANES);
-          multiply<T>({padded, starts, steps, layout.depth}, row, end, weights + group * layout.size() + layout.start(p), vectors, {sums, vectors});
+          multiply<T>({padded, starts, steps, layout.depth}, row, end,
+                      weights + group * layout.size() + layout.start(p), vectors, {sums, vectors});
           write_strip(c.activation, sums, bias, end - row, vectors, out, all, left);
         }
       }

@@ -14,7 +14,8 @@ INLINE Bits mix(Bits x) {
 }  // namespace
 
 // `key` is two numbers below 2³². An element is dropped if its hash is below `threshold`.
-EXPORT int dropout(const void* input, const int64_t* key, void* output, Index count, Index threshold, double scale, Index is_bf16) {
+EXPORT int dropout(const void* input, const int64_t* key, void* output, Index count,
+                   Index threshold, double scale, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
     constexpr Index RUN = 1 << 16;

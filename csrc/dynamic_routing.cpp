@@ -1,8 +1,8 @@
 // Dynamic routing that stores neither votes nor logits. The reference is ops/dynamic/reference.py.
 //
-// The logit of iteration t is vote[i,j] · V_t[j], where V_t is the sum of all earlier outputs. So an
-// iteration is one pass over the input capsules that recomputes their votes, and the only state is a
-// few [B,J,D] arrays. Each lane holds one sample, and the weights are broadcast.
+// The logit of iteration t is vote[i,j] · V_t[j], where V_t is the sum of all earlier outputs. So
+// an iteration is one pass over the input capsules that recomputes their votes, and the only state
+// is a few [B,J,D] arrays. Each lane holds one sample, and the weights are broadcast.
 #include "lanewise.h"
 #include "runtime.h"
 
@@ -21,27 +21,26 @@ struct Routing {
   Index state(Index t, Index block) const { return (t * blocks + block) * JD; }
   // Where a block's first sample lies in [iterations, B, J·D], and in the couplings.
   Index sums_at(Index t, Index block) const { return (t * B + block * LANES) * JD; }
-  Index couplings_at(Index t, Index block, Index i) const { return ((t * B + block * LANES) * I + i) * J; }
+  Index couplings_at(Index t, Index block, Index i) const {
+    return ((t * B + block * LANES) * I + i) * J;
+  }
 
   void read_inputs(Index block, Index i, Index count, Vec* to) const {
     rows_to_lanes(u + (block * LANES * I + i) * K, I * K, samples(block), count * K, to);
-    for (Index b = 0; b < samples(block); b++) prefetch(u + ((block * LANES + b) * I + i + count) * K, count * K);
+    for (Index b = 0; b < samples(block); b++)
+      prefetch(u + ((block * LANES + b) * I + i + count) * K, count * K);
   }
 
-  // Casts capsule i's votes, or adds them with `Add`, and calls use(j) after each. Work that waits on
-  // the cache belongs there, where it overlaps with the next vote's arithmetic.
-  template <bool Add = false, class Use>
-  INLINE void cast_votes(const Vec* capsule, Index i, Vec* votes, Use use) const {
-    const Index J = this->J, K = this->K, D = this->D;
-    const float* matrix = weight + i % T * JD * K;
-    for (Index j = 0; j < J; j++, matrix += K * D) {
-      for (Index n = 0; n < K * D; n += 16) __builtin_prefetch(matrix + 512 + n);
-      combine<Add>(votes + j * D, 1, D, capsule, 1, K, {matrix, 1, D});
-      use(j);
-    }
+  // Capsule i's matrix for output j.
+  const float* matrix(Index i, Index j) const { return weight + (i % T * J + j) * K * D; }
+
+  // vote = capsule · matrix, or += with `Add`. `ahead` is how far on the next matrices lie.
+  template <bool Add = false>
+  INLINE void cast_vote(const Vec* capsule, const float* matrix, Index ahead, Vec* vote) const {
+    for (Index n = 0; n < K * D; n += 16) __builtin_prefetch(matrix + ahead + n);
+    combine<Add>(vote, 1, D, capsule, 1, K, {matrix, 1, D});
   }
 
-  INLINE Vec agreement(Index j, const Vec* votes, const Vec* with) const { return dot(votes + j * D, with + j * D, D); }
   float uniform() const { return 1.f / (J + leaky); }
 
   void squash_all(Vec* s) const {
@@ -51,115 +50,140 @@ struct Routing {
     for (Index j = 0; j < JD; j += D) squash_backward(s + j, grad_v + j, grad_s + j, D);
   }
 
-  // One pass. Calls finish(block, Σ_i factors[i,j] · vote[i,j]). For each i, probe(block, j, votes,
-  // work) sees each vote; then weigh(block, i, work) leaves the factors in the first J of work's 3·J
-  // vectors. With `plain`, the factors are 1 instead. A small batch is split over i to use every thread.
+  // One pass. Calls finish(block, Σ_i factors[i,j] · vote[i,j]). For each i, probe(block, j, vote,
+  // work) sees each vote; then weigh(block, i, work) leaves the factors in the first J of work's
+  // 3·J vectors. With `plain`, the factors are 1 instead. A small batch is split over i to use
+  // every thread.
   template <class Probe, class Weigh, class Finish>
   void stream(bool plain, Probe probe, Weigh weigh, Finish finish) const {
-    Index runs = ceil_div(I, RUN), slices = std::clamp<Index>(ceil_div(8 * thread_count(), blocks), 1, ceil_div(I + 1, 64));
+    Index runs = ceil_div(I, RUN),
+          slices = std::clamp<Index>(ceil_div(8 * thread_count(), blocks), 1, ceil_div(I + 1, 64));
     Scratch shared;
     Vec* partial = shared.take<Vec>(blocks * slices * JD);
     parallel(blocks * slices, [&](Index item, Scratch& scratch) {
-      Vec *inputs = scratch.take<Vec>(RUN * K), *votes = scratch.zeros<Vec>(JD), *work = scratch.zeros<Vec>(3 * J);
+      Vec *inputs = scratch.take<Vec>(RUN * K), *votes = scratch.zeros<Vec>(JD),
+          *work = scratch.zeros<Vec>(3 * J);
       Vec* total = partial + item * JD;
       zero(total, JD);
-      // A vote is added to the total just before the next capsule's replaces it.
-      auto settle = [=, D = D](Index j) ALWAYS_INLINE { add_scaled(total + j * D, work[j], votes + j * D, D); };
+      // A vote is added to the total just before the next capsule's replaces it. That way the
+      // additions wait for the cache while the products run.
+      auto settle = [=, D = D](Index j)
+                        ALWAYS_INLINE { add_scaled(total + j * D, work[j], votes + j * D, D); };
       Index block = item / slices;
       Share share(runs, slices, item % slices);
       for (Index first = share.begin * RUN; first < share.end * RUN; first += RUN) {
         Index count = std::min(RUN, I - first);
         read_inputs(block, first, count, inputs);
         for (Index n = 0; n < count; n++) {
-          if (plain) {
-            cast_votes<true>(inputs + n * K, first + n, total, [](Index) {});
-            continue;
+          const float* matrices = matrix(first + n, 0);
+          for (Index j = 0; j < J; j++, matrices += K * D) {
+            if (plain) {
+              cast_vote<true>(inputs + n * K, matrices, 512, total + j * D);
+            } else {
+              settle(j);
+              cast_vote(inputs + n * K, matrices, 512, votes + j * D);
+              probe(block, j, votes + j * D, work);
+            }
           }
-          settle(0);
-          cast_votes(inputs + n * K, first + n, votes, [&](Index j) ALWAYS_INLINE {
-            probe(block, j, votes, work);
-            if (j + 1 < J) settle(j + 1);
-          });
-          weigh(block, first + n, work);
+          if (!plain) weigh(block, first + n, work);
         }
       }
       for (Index j = 0; j < J; j++) settle(j);
     });
     parallel(blocks, [&](Index block, Scratch&) {
       Vec* total = partial + block * slices * JD;
-      for (Index slice = 1; slice < slices; slice++) add_scaled(total, splat(1.f), total + slice * JD, JD);
+      for (Index slice = 1; slice < slices; slice++)
+        add_scaled(total, splat(1.f), total + slice * JD, JD);
       finish(block, total);
     });
   }
 };
 
 struct Backward : Routing {
+  bool detach;
   const float* grad_couplings;
   Vec *earlier, *grad_sums;  // V_t and the gradient of s_t, as [iterations, blocks, J·D].
 
   // An iteration's work space is [3][J]: the couplings' gradient, the logits, and a spare.
-  INLINE void probe(Index t, Index block, Index j, const Vec* votes, Vec* work) const {
-    work[j] = agreement(j, votes, grad_sums + state(t, block));
-    work[J + j] = agreement(j, votes, earlier + state(t, block));
+  INLINE void probe(Index t, Index block, Index j, const Vec* vote, Vec* work) const {
+    work[j] = dot(vote, grad_sums + state(t, block) + j * D, D);
+    work[J + j] = dot(vote, earlier + state(t, block) + j * D, D);
   }
 
   // After that, makes it the logits' gradient and the couplings. For t ≥ 1.
   void weigh(Index t, Index block, Index i, Vec* work) const {
     softmax(work + J, J, leaky);
     if (grad_couplings) {
-      rows_to_lanes(grad_couplings + couplings_at(t, block, i), I * J, samples(block), J, work + 2 * J);
+      rows_to_lanes(grad_couplings + couplings_at(t, block, i), I * J, samples(block), J,
+                    work + 2 * J);
       add_scaled(work, splat(1.f), work + 2 * J, J);
     }
     softmax_backward(work, work + J, J);
   }
 
-  // Replaces the votes by their gradient, Σ_t c_t · grad s_t + grad logit_t · V_t, and passes it on to the capsule.
-  void pass_back(Index block, Index i, const Vec* capsule, bool detach, Vec* work, Vec* votes, Vec* grad_capsule) const {
-    const Index J = this->J, K = this->K, D = this->D, from = std::max<Index>(detach ? iterations - 1 : 0, 1);
-    cast_votes(capsule, i, votes, [&](Index j) ALWAYS_INLINE {
-      for (Index t = from; t < iterations; t++) probe(t, block, j, votes, work + 3 * J * t);
-    });
-    for (Index t = from; t < iterations; t++) weigh(t, block, i, work + 3 * J * t);
-    const float* matrix = weight + i % T * JD * K;
+  // The first iteration whose couplings matter and depend on the votes.
+  Index first_routed() const { return std::max<Index>(detach ? iterations - 1 : 0, 1); }
+
+  // The gradient of one vote, Σ_t c_t · grad s_t + grad logit_t · V_t, from each iteration's work.
+  INLINE void grad_vote(Index block, Index j, const Vec* work, Vec* grad) const {
+    const Index D = this->D;
     const float first_coupling = detach && iterations > 1 ? 0.f : uniform();
-    zero(grad_capsule, K);
-    for (Index j = 0; j < J; j++, matrix += K * D) {
-      Vec* grad = votes + j * D;
-      const Vec* grad_s = grad_sums + state(0, block) + j * D;
-      for (Index d = 0; d < D; d++) grad[d] = first_coupling * grad_s[d];
-      for (Index t = from; t < iterations; t++) {
-        const Vec c = work[3 * J * t + J + j], grad_logit = detach ? Vec{} : work[3 * J * t + j];
-        const Vec* outputs = earlier + state(t, block) + j * D;
-        grad_s = grad_sums + state(t, block) + j * D;
-        UNROLL_4 for (Index d = 0; d < D; d++) grad[d] += c * grad_s[d] + grad_logit * outputs[d];
-      }
-      combine<true>(grad_capsule, 1, K, grad, 1, D, {matrix, D, 1});
+    const Vec* grad_s = grad_sums + state(0, block) + j * D;
+    UNROLL_4 for (Index d = 0; d < D; d++) grad[d] = first_coupling * grad_s[d];
+    for (Index t = first_routed(); t < iterations; t++) {
+      const Vec c = work[(3 * t + 1) * J + j], grad_logit = detach ? Vec{} : work[3 * t * J + j];
+      const Vec* outputs = earlier + state(t, block) + j * D;
+      grad_s = grad_sums + state(t, block) + j * D;
+      UNROLL_4 for (Index d = 0; d < D; d++) grad[d] += c * grad_s[d] + grad_logit * outputs[d];
     }
   }
 
-  // The last pass. Each item owns a run of matrices, so threads share no sums.
-  void input_gradients(bool detach, float* grad_u, float* grad_weight) const {
-    Index run = std::clamp<Index>(T / (4 * thread_count()), 1, RUN), vectors = ceil_div(JD, LANES);
-    parallel(ceil_div(T, run), [&](Index item, Scratch& scratch) {
-      Index first = item * run, count = std::min(run, T - first);
+  // The last pass. Each item owns a run of matrices, so threads share no sums. It takes one output
+  // at a time for the whole run, which keeps that output's state in the nearest cache.
+  void input_gradients(float* grad_u, float* grad_weight) const {
+    const Index run = std::clamp<Index>(T / (4 * thread_count()), 1, RUN),
+                vectors = ceil_div(D, LANES);
+    const Index J = this->J, K = this->K, D = this->D, each = 3 * J * iterations,
+                from = first_routed();
+    parallel(ceil_div(T, run), [=](Index item, Scratch& scratch) {
+      const Index first = item * run, count = std::min(run, T - first);
+      const float* matrices = matrix(first, 0);
       Vec *inputs = scratch.take<Vec>(count * K), *grad_inputs = scratch.take<Vec>(count * K);
-      Vec *votes = scratch.take<Vec>(JD), *work = scratch.take<Vec>(3 * J * iterations);
-      Vec *rows = scratch.zeros<Vec>(LANES * vectors), *grad_matrices = scratch.zeros<Vec>(count * K * vectors);
+      Vec *vote = scratch.take<Vec>(D), *work = scratch.take<Vec>(count * each);
+      Vec *rows = scratch.zeros<Vec>(LANES * vectors),
+          *grad_matrices = scratch.zeros<Vec>(count * J * K * vectors);
       for (Index block = 0; block < blocks; block++) {
         for (Index i = first; i < I; i += T) {
           read_inputs(block, i, count, inputs);
-          for (Index n = 0; n < count; n++) {
-            pass_back(block, i + n, inputs + n * K, detach, work, votes, grad_inputs + n * K);
-            lanes_to_rows(votes, JD, (float*)rows, vectors * LANES, LANES);
-            add_outer_products(grad_matrices + n * K * vectors, inputs + n * K, K, rows, vectors, samples(block));
+          for (Index j = 0; j < J && from < iterations; j++) {
+            for (Index n = 0; n < count; n++) {
+              cast_vote(inputs + n * K, matrices + (n * J + j) * K * D, K * D, vote);
+              for (Index t = from; t < iterations; t++)
+                probe(t, block, j, vote, work + n * each + 3 * J * t);
+            }
           }
-          lanes_to_rows(grad_inputs, count * K, grad_u + (block * LANES * I + i) * K, I * K, samples(block));
+          for (Index n = 0; n < count; n++)
+            for (Index t = from; t < iterations; t++)
+              weigh(t, block, i + n, work + n * each + 3 * J * t);
+          zero(grad_inputs, count * K);
+          for (Index j = 0; j < J; j++) {
+            for (Index n = 0; n < count; n++) {
+              grad_vote(block, j, work + n * each, vote);
+              lanes_to_rows(vote, D, (float*)rows, vectors * LANES, LANES);
+              combine<true>(grad_inputs + n * K, 1, K, vote, 1, D,
+                            {matrices + (n * J + j) * K * D, D, 1});
+              add_outer_products(grad_matrices + (n * J + j) * K * vectors, inputs + n * K, K, rows,
+                                 vectors, samples(block));
+            }
+          }
+          lanes_to_rows(grad_inputs, count * K, grad_u + (block * LANES * I + i) * K, I * K,
+                        samples(block));
         }
       }
-      for (Index n = 0; n < count; n++)
-        for (Index j = 0; j < J; j++)
-          for (Index k = 0; k < K; k++)
-            std::copy_n((float*)(grad_matrices + (n * K + k) * vectors) + j * D, D, grad_weight + (((first + n) * J + j) * K + k) * D);
+      for (Index row = 0; row < count * J * K; row++)
+        for (Index d = 0; d < D; d += LANES)
+          store(grad_weight + (first * J * K + row) * D + d,
+                grad_matrices[row * vectors + d / LANES], D - d);
     });
   }
 };
@@ -167,8 +191,9 @@ struct Backward : Routing {
 }  // namespace
 
 // Writes v [B,J,D], each iteration's s as sums [iterations,B,J,D], and couplings unless it is null.
-EXPORT int dynamic_routing_forward(const float* u, const float* weight, const float* bias, float* v, float* sums, float* couplings,
-                                   Index B, Index I, Index T, Index J, Index K, Index D, Index iterations, Index leaky) {
+EXPORT int dynamic_routing_forward(const float* u, const float* weight, const float* bias, float* v,
+                                   float* sums, float* couplings, Index B, Index I, Index T,
+                                   Index J, Index K, Index D, Index iterations, Index leaky) {
   if (B == 0) return 0;
   return guarded([&] {
     Routing r{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
@@ -176,62 +201,76 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
     Vec* earlier = scratch.zeros<Vec>(r.blocks * r.JD);
     if (couplings) std::fill_n(couplings, B * I * J, r.uniform());
     for (Index t = 0; t < iterations; t++) {
-      r.stream(t == 0, [&](Index block, Index j, const Vec* votes, Vec* c) ALWAYS_INLINE {
-        c[j] = r.agreement(j, votes, earlier + block * r.JD);
-      }, [&](Index block, Index i, Vec* c) {
-        softmax(c, J, leaky);
-        if (couplings) lanes_to_rows(c, J, couplings + r.couplings_at(t, block, i), I * J, r.samples(block));
-      }, [&](Index block, Vec* s) {
-        for (Index n = 0; n < r.JD; n++) s[n] = s[n] * (t ? 1.f : r.uniform()) + (bias ? bias[n] : 0.f);
-        lanes_to_rows(s, r.JD, sums + r.sums_at(t, block), r.JD, r.samples(block));
-        r.squash_all(s);
-        add_scaled(earlier + block * r.JD, splat(1.f), s, r.JD);
-        if (t == iterations - 1) lanes_to_rows(s, r.JD, v + r.sums_at(0, block), r.JD, r.samples(block));
-      });
+      r.stream(
+          t == 0,
+          [&](Index block, Index j, const Vec* vote, Vec* c)
+              ALWAYS_INLINE { c[j] = dot(vote, earlier + block * r.JD + j * D, D); },
+          [&](Index block, Index i, Vec* c) {
+            softmax(c, J, leaky);
+            if (couplings)
+              lanes_to_rows(c, J, couplings + r.couplings_at(t, block, i), I * J, r.samples(block));
+          },
+          [&](Index block, Vec* s) {
+            for (Index n = 0; n < r.JD; n++)
+              s[n] = s[n] * (t ? 1.f : r.uniform()) + (bias ? bias[n] : 0.f);
+            lanes_to_rows(s, r.JD, sums + r.sums_at(t, block), r.JD, r.samples(block));
+            r.squash_all(s);
+            add_scaled(earlier + block * r.JD, splat(1.f), s, r.JD);
+            if (t == iterations - 1)
+              lanes_to_rows(s, r.JD, v + r.sums_at(0, block), r.JD, r.samples(block));
+          });
     }
   });
 }
 
 // grad_couplings may be null. grad_bias [J,D] is always written.
-EXPORT int dynamic_routing_backward(const float* u, const float* weight, const float* sums, const float* grad_v, const float* grad_couplings,
-                                    float* grad_u, float* grad_weight, float* grad_bias,
-                                    Index B, Index I, Index T, Index J, Index K, Index D, Index iterations, Index leaky, Index detach) {
+EXPORT int dynamic_routing_backward(const float* u, const float* weight, const float* sums,
+                                    const float* grad_v, const float* grad_couplings, float* grad_u,
+                                    float* grad_weight, float* grad_bias, Index B, Index I, Index T,
+                                    Index J, Index K, Index D, Index iterations, Index leaky,
+                                    Index detach) {
   return guarded([&] {
     Routing sizes{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
     Index JD = sizes.JD, states = iterations * sizes.blocks * JD, last = iterations - 1;
     Scratch shared;
-    Backward r{sizes, grad_couplings, shared.zeros<Vec>(states), shared.zeros<Vec>(states)};
+    Backward r{sizes, detach != 0, grad_couplings, shared.zeros<Vec>(states),
+               shared.zeros<Vec>(states)};
     // An earlier output reaches the loss through every later V, so its gradient is their sum.
     Vec* grad_later = shared.zeros<Vec>(r.blocks * JD);
-    auto read_sums = [&](Index t, Index block, Vec* s) { rows_to_lanes(sums + r.sums_at(t, block), JD, r.samples(block), JD, s); };
+    auto read_sums = [&](Index t, Index block, Vec* s) {
+      rows_to_lanes(sums + r.sums_at(t, block), JD, r.samples(block), JD, s);
+    };
 
     parallel(r.blocks, [&](Index block, Scratch& scratch) {
       Vec *s = scratch.take<Vec>(JD), *grad = scratch.take<Vec>(JD);
       for (Index t = 0; t < last; t++) {
         read_sums(t, block, s);
         r.squash_all(s);
-        for (Index n = 0; n < JD; n++) r.earlier[r.state(t + 1, block) + n] = r.earlier[r.state(t, block) + n] + s[n];
+        for (Index n = 0; n < JD; n++)
+          r.earlier[r.state(t + 1, block) + n] = r.earlier[r.state(t, block) + n] + s[n];
       }
       read_sums(last, block, s);
       rows_to_lanes(grad_v + r.sums_at(0, block), JD, r.samples(block), JD, grad);
       r.squash_all_backward(s, grad, r.grad_sums + r.state(last, block));
     });
     for (Index t = last; t > 0 && !detach && B > 0; t--) {
-      r.stream(false, [&](Index block, Index j, const Vec* votes, Vec* work) ALWAYS_INLINE {
-        r.probe(t, block, j, votes, work);
-      }, [&](Index block, Index i, Vec* work) {
-        r.weigh(t, block, i, work);
-      }, [&](Index block, Vec* grad_earlier) {
-        add_scaled(grad_later + block * JD, splat(1.f), grad_earlier, JD);
-        Vec* s = grad_earlier;  // Its memory is free again.
-        read_sums(t - 1, block, s);
-        r.squash_all_backward(s, grad_later + block * JD, r.grad_sums + r.state(t - 1, block));
-      });
+      r.stream(
+          false,
+          [&](Index block, Index j, const Vec* vote, Vec* work)
+              ALWAYS_INLINE { r.probe(t, block, j, vote, work); },
+          [&](Index block, Index i, Vec* work) { r.weigh(t, block, i, work); },
+          [&](Index block, Vec* grad_earlier) {
+            add_scaled(grad_later + block * JD, splat(1.f), grad_earlier, JD);
+            Vec* s = grad_earlier;  // Its memory is free again.
+            read_sums(t - 1, block, s);
+            r.squash_all_backward(s, grad_later + block * JD, r.grad_sums + r.state(t - 1, block));
+          });
     }
-    r.input_gradients(detach, grad_u, grad_weight);
+    r.input_gradients(grad_u, grad_weight);
 
     Vec* bias_lanes = shared.zeros<Vec>(JD);
-    for (Index at = 0; at < states; at += JD) add_scaled(bias_lanes, splat(1.f), r.grad_sums + at, JD);
+    for (Index at = 0; at < states; at += JD)
+      add_scaled(bias_lanes, splat(1.f), r.grad_sums + at, JD);
     zero(grad_bias, JD);
     for (Index n = 0; n < JD; n++)
       for (Index lane = 0; lane < LANES; lane++) grad_bias[n] += bias_lanes[n][lane];

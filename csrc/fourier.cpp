@@ -15,7 +15,8 @@ template <int N>
 struct Circle {
   float cos[N] = {}, sin[N] = {};
   constexpr Circle() {
-    for (int i = 0; i < N; i++) cos[i] = cosine(2 * PI * i / N), sin[i] = cosine(2 * PI * i / N - PI / 2);
+    for (int i = 0; i < N; i++)
+      cos[i] = cosine(2 * PI * i / N), sin[i] = cosine(2 * PI * i / N - PI / 2);
   }
 };
 

@@ -1,8 +1,8 @@
 // Two-dimensional real Fourier transforms of small tiles, with one channel in each lane.
 //
-// A correlation of tiles is a sum over "bins" of real products: Σ_t g[t] · Σ_k w[k] · x[t + k] equals
-// Σ_bin G[bin] · W[bin] · X[bin], each factor a linear map of its own tile. A real frequency is one
-// bin. A complex one is three, by Gauss's trick: for X = a + ib, W = c + id and G = e + if,
+// A correlation of tiles is a sum over "bins" of real products: Σ_t g[t] · Σ_k w[k] · x[t + k]
+// equals Σ_bin G[bin] · W[bin] · X[bin], each factor a linear map of its own tile. A real frequency
+// is one bin. A complex one is three, by Gauss's trick: for X = a + ib, W = c + id and G = e + if,
 //     Re(X · conj(W · G)) = (a − b) · c · e − (a + b) · d · f + b · (c + d) · (e + f).
 // The output and both gradients each take two of these maps forwards and the third transposed.
 #pragma once
@@ -38,16 +38,20 @@ struct Fourier {
     const Index h = this->h, w = this->w;
     for (Index y = 0; y < h; y++) {
       Index x = 0;
-      if (y < used_h) for (; x < used_w; x++) tile.at(y, x) = value(y, x);
-      for (; x < w; x++) *opaque(&tile.at(y, x)) = Vec{};  // Left alone, this would become a slow call of memset.
+      if (y < used_h)
+        for (; x < used_w; x++) tile.at(y, x) = value(y, x);
+      for (; x < w; x++)
+        *opaque(&tile.at(y, x)) = Vec{};  // Left alone, this would become a slow call of memset.
     }
     rows(tile.values, 1, Tile::STRIDE, used_h);
     columns(tile.values, Tile::STRIDE, 1, w);
   }
 
-  // Writes the bins of PER_WORD<T> analysed tiles, which lie `gap` apart, as words `stride` vectors apart.
+  // Writes the bins of PER_WORD<T> analysed tiles, which lie `gap` apart, as words `stride` vectors
+  // apart.
   template <class T, Role role>
-  __attribute__((flatten, noinline)) void expand(Tile* tiles, Vec* to, Index stride, Index gap = 1) const {
+  __attribute__((flatten, noinline)) void expand(Tile* tiles, Vec* to, Index stride,
+                                                 Index gap = 1) const {
     const float scale = this->scale;
     auto emit = [&](auto value) ALWAYS_INLINE {
       *to = pack_each<T>(value);
@@ -63,19 +67,29 @@ struct Fourier {
       emit([&](Index p) { return role == Role::INPUT ? -a[p] - b[p] : b[p]; });
       emit([&](Index p) { return role == Role::INPUT ? b[p] : a[p] + b[p]; });
     };
-    for_each_frequency([&](Index y, Index x) {
-      emit([&](Index p) { return tiles[p * gap].at(y, x) * (role == Role::OUTPUT ? scale : 1.f); });
-    }, [&](Index y, Index x, Index sine_y, Index sine_x) {
-      complex([&](Tile& t) { return t.at(y, x); }, [&](Tile& t) { return t.at(sine_y, sine_x); });
-    }, [&](Index y, Index x, Index sine_y, Index sine_x) {
-      complex([&](Tile& t) { return t.at(y, x) - t.at(sine_y, sine_x); }, [&](Tile& t) { return t.at(y, sine_x) + t.at(sine_y, x); });
-      complex([&](Tile& t) { return t.at(y, x) + t.at(sine_y, sine_x); }, [&](Tile& t) { return t.at(y, sine_x) - t.at(sine_y, x); });
-    });
+    for_each_frequency(
+        [&](Index y, Index x) {
+          emit([&](Index p) {
+            return tiles[p * gap].at(y, x) * (role == Role::OUTPUT ? scale : 1.f);
+          });
+        },
+        [&](Index y, Index x, Index sine_y, Index sine_x) {
+          complex([&](Tile& t) { return t.at(y, x); },
+                  [&](Tile& t) { return t.at(sine_y, sine_x); });
+        },
+        [&](Index y, Index x, Index sine_y, Index sine_x) {
+          complex([&](Tile& t) { return t.at(y, x) - t.at(sine_y, sine_x); },
+                  [&](Tile& t) { return t.at(y, sine_x) + t.at(sine_y, x); });
+          complex([&](Tile& t) { return t.at(y, x) + t.at(sine_y, sine_x); },
+                  [&](Tile& t) { return t.at(y, sine_x) - t.at(sine_y, x); });
+        });
   }
 
-  // The transpose of `analyse` and `expand`: from bins, `stride` vectors apart, to a tile's first rows.
+  // The transpose of `analyse` and `expand`: from bins, `stride` vectors apart, to a tile's first
+  // rows.
   template <Role role>
-  __attribute__((flatten, noinline)) void synthesise(const Vec* from, Index stride, Tile& tile, Index used_h) const {
+  __attribute__((flatten, noinline)) void synthesise(const Vec* from, Index stride, Tile& tile,
+                                                     Index used_h) const {
     const float scale = this->scale;
     auto complex = [&](Vec& a, Vec& b) ALWAYS_INLINE {
       Vec first = from[0], second = from[stride], third = from[2 * stride];
@@ -84,18 +98,21 @@ struct Fourier {
       b = role == Role::INPUT ? third - first - second : second + third;
       if (role == Role::OUTPUT) a *= 2 * scale, b *= 2 * scale;
     };
-    for_each_frequency([&](Index y, Index x) {
-      tile.at(y, x) = *from * (role == Role::OUTPUT ? scale : 1.f);
-      from += stride;
-    }, [&](Index y, Index x, Index sine_y, Index sine_x) {
-      complex(tile.at(y, x), tile.at(sine_y, sine_x));
-    }, [&](Index y, Index x, Index sine_y, Index sine_x) {
-      Vec a, b, mirrored_a, mirrored_b;
-      complex(a, b);
-      complex(mirrored_a, mirrored_b);
-      tile.at(y, x) = a + mirrored_a, tile.at(sine_y, sine_x) = mirrored_a - a;
-      tile.at(y, sine_x) = b + mirrored_b, tile.at(sine_y, x) = b - mirrored_b;
-    });
+    for_each_frequency(
+        [&](Index y, Index x) {
+          tile.at(y, x) = *from * (role == Role::OUTPUT ? scale : 1.f);
+          from += stride;
+        },
+        [&](Index y, Index x, Index sine_y, Index sine_x) {
+          complex(tile.at(y, x), tile.at(sine_y, sine_x));
+        },
+        [&](Index y, Index x, Index sine_y, Index sine_x) {
+          Vec a, b, mirrored_a, mirrored_b;
+          complex(a, b);
+          complex(mirrored_a, mirrored_b);
+          tile.at(y, x) = a + mirrored_a, tile.at(sine_y, sine_x) = mirrored_a - a;
+          tile.at(y, sine_x) = b + mirrored_b, tile.at(sine_y, x) = b - mirrored_b;
+        });
     columns_back(tile.values, Tile::STRIDE, 1, w);
     rows_back(tile.values, 1, Tile::STRIDE, used_h);
   }

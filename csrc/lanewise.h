@@ -11,7 +11,8 @@ struct Scalars {
 };
 
 template <bool Add, int Outs>
-INLINE void combine_block(Vec* out, Index out_stride, const Vec* in, Index in_stride, Index ins, Scalars w) {
+INLINE void combine_block(Vec* out, Index out_stride, const Vec* in, Index in_stride, Index ins,
+                          Scalars w) {
   Vec sums[Outs];
   UNROLL for (int o = 0; o < Outs; o++) sums[o] = Add ? out[o * out_stride] : Vec{};
   for (Index i = 0; i < ins; i++) {
@@ -23,22 +24,31 @@ INLINE void combine_block(Vec* out, Index out_stride, const Vec* in, Index in_st
 
 // out[o] = Σ_i w(o, i) · in[i], or += with `Add`.
 template <bool Add = false>
-INLINE void combine(Vec* out, Index out_stride, Index outs, const Vec* in, Index in_stride, Index ins, Scalars w) {
-  auto from = [&](Index o) { return Scalars{w.data + o * w.out_stride, w.out_stride, w.in_stride}; };
+INLINE void combine(Vec* out, Index out_stride, Index outs, const Vec* in, Index in_stride,
+                    Index ins, Scalars w) {
+  auto from = [&](Index o) {
+    return Scalars{w.data + o * w.out_stride, w.out_stride, w.in_stride};
+  };
   Index o = 0;
   if constexpr (LANES == 16) {
-    for (; o + 16 <= outs; o += 16) combine_block<Add, 16>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
+    for (; o + 16 <= outs; o += 16)
+      combine_block<Add, 16>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
   }
-  for (; o + 8 <= outs; o += 8) combine_block<Add, 8>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
-  for (; o + 4 <= outs; o += 4) combine_block<Add, 4>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
-  for (; o < outs; o++) combine_block<Add, 1>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
+  for (; o + 8 <= outs; o += 8)
+    combine_block<Add, 8>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
+  for (; o + 4 <= outs; o += 4)
+    combine_block<Add, 4>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
+  for (; o < outs; o++)
+    combine_block<Add, 1>(out + o * out_stride, out_stride, in, in_stride, ins, from(o));
 }
 
 // The one sum across samples that a weight's gradient needs:
 // out[a][v] += Σ_sample lanewise[a][sample] · rows[sample][v], for rows of `vectors` vectors.
-INLINE void add_outer_products(Vec* out, const Vec* lanewise, Index count, const Vec* rows, Index vectors, Index samples) {
+INLINE void add_outer_products(Vec* out, const Vec* lanewise, Index count, const Vec* rows,
+                               Index vectors, Index samples) {
   for (Index v = 0; v < vectors; v++)
-    combine<true>(out + v, vectors, count, rows + v, vectors, samples, {(const float*)lanewise, LANES, 1});
+    combine<true>(out + v, vectors, count, rows + v, vectors, samples,
+                  {(const float*)lanewise, LANES, 1});
 }
 
 INLINE Vec dot(const Vec* a, const Vec* b, Index count) {
@@ -78,6 +88,7 @@ INLINE void squash(const Vec* s, Vec* v, Index size) {
 
 INLINE void squash_backward(const Vec* s, const Vec* grad_v, Vec* grad_s, Index size) {
   Vec square = dot(s, s, size), length = sqrt(square), shrink = 1.f / (1.f + square);
-  Vec along = select((Bits)(length == 0.f), Vec{}, dot(s, grad_v, size) / length) * ((1.f - square) * shrink * shrink);
+  Vec along = select((Bits)(length == 0.f), Vec{}, dot(s, grad_v, size) / length) *
+              ((1.f - square) * shrink * shrink);
   for (Index d = 0; d < size; d++) grad_s[d] = grad_v[d] * (length * shrink) + s[d] * along;
 }

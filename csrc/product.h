@@ -72,7 +72,9 @@ INLINE T* opaque(T* pointer) {
 }
 
 template <class T, int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(const Left& left, const Index* offsets, const Vec* panel, const Result& result, Vec* out, const char* ahead) {
+__attribute__((noinline)) void multiply_tile(const Left& left, const Index* offsets,
+                                             const Vec* panel, const Result& result, Vec* out,
+                                             const char* ahead) {
   const char* rows[Rows];
   Vec sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; r++) {
@@ -80,7 +82,8 @@ __attribute__((noinline)) void multiply_tile(const Left& left, const Index* offs
     UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = Vec{};
   }
   Vec* row = out;
-  UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + result.stride)) UNROLL for (int v = 0; v < Vectors; v++) __builtin_prefetch(row + v);
+  UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + result.stride))
+      UNROLL for (int v = 0; v < Vectors; v++) __builtin_prefetch(row + v);
   const Index *step = left.steps, *end = step + left.depth;
   do {
     Vec right[Vectors];
@@ -89,28 +92,36 @@ __attribute__((noinline)) void multiply_tile(const Left& left, const Index* offs
     UNROLL for (int r = 0; r < Rows; r++) {
       uint32_t word;
       std::memcpy(&word, rows[r] + *step, 4);
-      UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add<T>(sums[r][v], (Vec)(word + Bits{}), right[v]);
+      UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] =
+          multiply_add<T>(sums[r][v], (Vec)(word + Bits{}), right[v]);
     }
     panel += Vectors, ahead += 4 * Rows;
   } while (++step < end);
   const Index stride = result.stride;
   row = opaque(out);
   if (result.add) {
-    UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + stride)) UNROLL for (int v = 0; v < Vectors; v++) row[v] += sums[r][v];
+    UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + stride))
+        UNROLL for (int v = 0; v < Vectors; v++) row[v] += sums[r][v];
   } else {
-    UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + stride)) UNROLL for (int v = 0; v < Vectors; v++) row[v] = sums[r][v];
+    UNROLL for (int r = 0; r < Rows; r++, row = opaque(row + stride))
+        UNROLL for (int v = 0; v < Vectors; v++) row[v] = sums[r][v];
   }
 }
 
 template <class T, int Vectors>
-void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, Result result, const void* ahead) {
-  constexpr int Rows = LANES == 16 && Vectors < 4 ? MOST_ROWS : 6;
+void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, Result result,
+                   const void* ahead) {
+  constexpr int Rows = Vectors == 1 || (LANES == 16 && Vectors < 4) ? MOST_ROWS : 6;
   auto tile = [&](auto kernel, Index r) {
-    const char* next = ahead ? (const char*)ahead + (r - begin) * left.depth * 4 : (const char*)panel;
+    const char* next =
+        ahead ? (const char*)ahead + (r - begin) * left.depth * 4 : (const char*)panel;
     kernel(left, left.rows + r, panel, result, result.data + (r - begin) * result.stride, next);
   };
   Index r = begin;
-  for (; r + Rows <= end; r += Rows) tile(multiply_tile<T, Rows, Vectors>, r);
+  // A tile of two rows has too few sums to hide their latency, so eight rows are two fours.
+  for (; r + Rows <= end && (Rows == 8 || end - r != 8); r += Rows)
+    tile(multiply_tile<T, Rows, Vectors>, r);
+  for (; r + 4 <= end; r += 4) tile(multiply_tile<T, 4, Vectors>, r);
   for (; r + 2 <= end; r += 2) tile(multiply_tile<T, 2, Vectors>, r);
   if (r < end) tile(multiply_tile<T, 1, Vectors>, r);
 }
@@ -118,7 +129,8 @@ void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, R
 // result[r − begin][v] = Σ_k left(r, k) · panel[k][v] for rows begin … end − 1. If the next call's
 // left operand is one dense block of the same size, passing it as `ahead` fetches it meanwhile.
 template <class T>
-void multiply(const Left& left, Index begin, Index end, const Vec* panel, Index vectors, Result result, const void* ahead = nullptr) {
+void multiply(const Left& left, Index begin, Index end, const Vec* panel, Index vectors,
+              Result result, const void* ahead = nullptr) {
   if constexpr (MOST_VECTORS == 4) {
     if (vectors == 4) return multiply_rows<T, 4>(left, begin, end, panel, result, ahead);
     if (vectors == 3) return multiply_rows<T, 3>(left, begin, end, panel, result, ahead);

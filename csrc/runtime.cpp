@@ -17,7 +17,8 @@ constexpr size_t MOST_KEPT_BYTES = 256 << 20;
 
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #if defined(MADV_HUGEPAGE)
-  uintptr_t begin = round_up((uintptr_t)memory, HUGE_PAGE), end = ((uintptr_t)memory + bytes) / HUGE_PAGE * HUGE_PAGE;
+  uintptr_t begin = round_up((uintptr_t)memory, HUGE_PAGE),
+            end = ((uintptr_t)memory + bytes) / HUGE_PAGE * HUGE_PAGE;
   if (begin < end) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
 #endif
 }
@@ -56,7 +57,8 @@ struct Arena {
     return height > kept.bytes ? overflow.back().second.memory : kept.memory + start;
   }
   void unwind(size_t mark) {
-    for (; !overflow.empty() && overflow.back().first >= mark; overflow.pop_back()) overflow.back().second.release();
+    for (; !overflow.empty() && overflow.back().first >= mark; overflow.pop_back())
+      overflow.back().second.release();
     height = mark;
   }
   ~Arena() { kept.release(); }
@@ -84,8 +86,10 @@ Index thread_count() {
 }
 
 void on_threads(Index threads, void (*work)(Index, Index, void*), void* context) {
-  if (threads > 1) torch_parallel_for(0, threads, 1, work, context);
-  else work(0, 1, context);
+  if (threads > 1)
+    torch_parallel_for(0, threads, 1, work, context);
+  else
+    work(0, 1, context);
 }
 
 EXPORT int use_threads(void* parallel_for, void* get_num_threads) {
@@ -112,7 +116,8 @@ EXPORT int instruction_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return 1;
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return 1;
 #if defined(__clang__) || __GNUC__ >= 10
   if (__builtin_cpu_supports("avx512bf16")) return 3;
 #endif

@@ -19,7 +19,9 @@ class Scratch {
   ~Scratch();
   Scratch(const Scratch&) = delete;
   template <class T>
-  T* take(Index count) { return static_cast<T*>(take_bytes(count * sizeof(T))); }
+  T* take(Index count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
   template <class T>
   T* zeros(Index count) {
     T* memory = take<T>(count);
@@ -42,24 +44,28 @@ void parallel(Index items, Work work) {
     std::atomic<Index> next{0};
     std::atomic<bool> out_of_memory{false};
   } job{work, items};
-  on_threads(std::min(items, thread_count()), [](Index, Index, void* context) {
-    Job& job = *static_cast<Job*>(context);
-    try {
-      for (Index item; (item = job.next++) < job.items;) {
-        Scratch scratch;
-        job.work(item, scratch);
-      }
-    } catch (const std::bad_alloc&) {
-      job.out_of_memory = true;
-    }
-  }, &job);
+  on_threads(
+      std::min(items, thread_count()),
+      [](Index, Index, void* context) {
+        Job& job = *static_cast<Job*>(context);
+        try {
+          for (Index item; (item = job.next++) < job.items;) {
+            Scratch scratch;
+            job.work(item, scratch);
+          }
+        } catch (const std::bad_alloc&) {
+          job.out_of_memory = true;
+        }
+      },
+      &job);
   if (job.out_of_memory) throw std::bad_alloc();
 }
 
 // The part-th of `parts` nearly equal runs of 0 … total − 1.
 struct Share {
   Index begin, end;
-  Share(Index total, Index parts, Index part) : begin(total * part / parts), end(total * (part + 1) / parts) {}
+  Share(Index total, Index parts, Index part)
+      : begin(total * part / parts), end(total * (part + 1) / parts) {}
 };
 
 // Runs a kernel's body. Returns 0, or 1 if memory ran out.

@@ -38,7 +38,9 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
-INLINE Vec select(Bits mask, Vec yes, Vec no) { return (Vec)((mask & (Bits)yes) | (~mask & (Bits)no)); }
+INLINE Vec select(Bits mask, Vec yes, Vec no) {
+  return (Vec)((mask & (Bits)yes) | (~mask & (Bits)no));
+}
 
 // These keep a NaN in their first argument, so that a diverging network is noticed.
 INLINE Vec at_least(Vec x, Vec floor) { return select((Bits)(x < floor), floor, x); }
@@ -63,13 +65,19 @@ INLINE Bits round_to_bf16(Vec x) {
 // Loads and stores touch only the first `count` elements; lanes past them load as zero.
 #if defined(__AVX512F__)
 INLINE __mmask16 first(Index count) { return count >= LANES ? 0xffff : (1u << count) - 1; }
-INLINE Vec load(const float* from, Index count = LANES) { return _mm512_maskz_loadu_ps(first(count), from); }
+INLINE Vec load(const float* from, Index count = LANES) {
+  return _mm512_maskz_loadu_ps(first(count), from);
+}
 INLINE void store(float* to, Vec x, Index count = LANES) {
-  if (count >= LANES) _mm512_storeu_ps(to, x);  // A masked store is slower on some processors.
-  else _mm512_mask_storeu_ps(to, first(count), x);
+  if (count >= LANES)
+    _mm512_storeu_ps(to, x);  // A masked store is slower on some processors.
+  else
+    _mm512_mask_storeu_ps(to, first(count), x);
 }
 INLINE Vec load(const BF16* from, Index count = LANES) {
-  return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_maskz_loadu_epi16(first(count), from)) << 16);
+  return (
+      Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_maskz_loadu_epi16(first(count), from))
+           << 16);
 }
 INLINE void store(BF16* to, Vec x, Index count = LANES) {
 #if defined(__AVX512BF16__)
@@ -77,21 +85,27 @@ INLINE void store(BF16* to, Vec x, Index count = LANES) {
 #else
   __m256i halves = (__m256i) __builtin_convertvector(round_to_bf16(x) >> 16, HalfBits);
 #endif
-  if (count >= LANES) _mm256_storeu_si256((__m256i*)to, halves);
-  else _mm256_mask_storeu_epi16(to, first(count), halves);
+  if (count >= LANES)
+    _mm256_storeu_si256((__m256i*)to, halves);
+  else
+    _mm256_mask_storeu_epi16(to, first(count), halves);
 }
 #else
 template <class V, class T>
 INLINE V read_lanes(const T* from, Index count) {
   V x{};
-  if (count >= LANES) std::memcpy(&x, from, sizeof x);
-  else std::memcpy(&x, from, count * sizeof(T));
+  if (count >= LANES)
+    std::memcpy(&x, from, sizeof x);
+  else
+    std::memcpy(&x, from, count * sizeof(T));
   return x;
 }
 template <class V, class T>
 INLINE void write_lanes(T* to, V x, Index count) {
-  if (count >= LANES) std::memcpy(to, &x, sizeof x);
-  else std::memcpy(to, &x, count * sizeof(T));
+  if (count >= LANES)
+    std::memcpy(to, &x, sizeof x);
+  else
+    std::memcpy(to, &x, count * sizeof(T));
 }
 INLINE Vec load(const float* from, Index count = LANES) { return read_lanes<Vec>(from, count); }
 INLINE void store(float* to, Vec x, Index count = LANES) { write_lanes(to, x, count); }
@@ -107,7 +121,7 @@ INLINE void store(BF16* to, Vec x, Index count = LANES) {
 struct Exponential {
   Vec power, rest;  // 2ⁿ and exp(r) − 1
   INLINE explicit Exponential(Vec x) {
-    x = at_least(x, splat(-60.f));  // Far below rounding, and products of results stay normal.
+    x = at_least(x, splat(-60.f));     // Far below rounding, and products of results stay normal.
     const float rounder = 12582912.f;  // 1.5·2²³: adding it leaves an integer in the low bits.
     Vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
@@ -154,7 +168,8 @@ void rows_to_lanes(const T* from, Index stride, Index rows, Index columns, Vec* 
   for (Index start = 0; start < columns; start += LANES) {
     Index count = columns - start;
     Vec block[LANES];
-    UNROLL for (Index i = 0; i < LANES; i++) block[i] = i < rows ? load(from + i * stride + start, count) : Vec{};
+    UNROLL for (Index i = 0; i < LANES; i++) block[i] =
+        i < rows ? load(from + i * stride + start, count) : Vec{};
     transpose_block(block);
     UNROLL for (Index i = 0; i < LANES; i++) if (i < count) to[start + i] = block[i];
   }
@@ -176,11 +191,14 @@ void lanes_to_rows(const Vec* from, Index columns, T* to, Index stride, Index ro
 }
 
 template <class T>
-INLINE void zero(T* to, Index count) { std::memset((void*)to, 0, count * sizeof(T)); }
+INLINE void zero(T* to, Index count) {
+  std::memset((void*)to, 0, count * sizeof(T));
+}
 
 // Starts fetching memory into the second-level cache, for strides that the processor cannot guess.
 // An address past a buffer's end is harmless.
 template <class T>
 INLINE void prefetch(const T* from, Index count = 1) {
-  for (Index byte = 0; byte < count * Index(sizeof(T)); byte += 64) __builtin_prefetch((const char*)from + byte, 0, 2);
+  for (Index byte = 0; byte < count * Index(sizeof(T)); byte += 64)
+    __builtin_prefetch((const char*)from + byte, 0, 2);
 }

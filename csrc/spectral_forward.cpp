@@ -21,7 +21,9 @@ struct Pass : Spectral<T> {
           Vec* to = spectra + chunk * bins * bin_stride + row * row_vectors;
           for (Index phase = 0; phase < phases; phase++) {
             for (Index word = 0; word < CHUNK_WORDS; word += LANES, to++) {
-              for (Index p = 0; p < P; p++) this->analyse_input(tiles[p], t.x, first + row, phase, chunk * CHUNK + p * CHUNK_WORDS + word, CHUNK);
+              for (Index p = 0; p < P; p++)
+                this->analyse_input(tiles[p], t.x, first + row, phase,
+                                    chunk * CHUNK + p * CHUNK_WORDS + word, CHUNK);
               fourier.template expand<T, Role::INPUT>(tiles, to, bin_stride);
             }
           }
@@ -30,58 +32,72 @@ struct Pass : Spectral<T> {
     });
   }
 
-  // One chunk of inputs for `vectors` vectors of outputs, as a panel [phase][word][vectors] for each bin.
-  void transform_chunk(Index chunk, Index output, Index vectors, Vec* kernels, Tile* tiles, Vec* panels, Index bin_stride) const {
+  // One chunk of inputs for `vectors` vectors of outputs, as a panel [phase][word][vectors] for
+  // each bin.
+  void transform_chunk(Index chunk, Index output, Index vectors, Vec* kernels, Tile* tiles,
+                       Vec* panels, Index bin_stride) const {
     Index taps = this->taps();
     for (Index word = 0; word < CHUNK_WORDS; word++) {
       for (Index v = 0; v < vectors; v++) {
         for (Index p = 0; p < P; p++) {
           Index n = output + v * LANES, channel = chunk * CHUNK + p * CHUNK_WORDS + word;
-          for (Index lane = 0; lane < LANES; lane++) prefetch(t.weight + ((n + lane) * inputs + channel + 1) * taps, taps);
-          rows_to_lanes(t.weight + (n * inputs + channel) * taps, inputs * taps, channel < inputs ? outputs - n : 0, taps, kernels + p * taps);
+          for (Index lane = 0; lane < LANES; lane++)
+            prefetch(t.weight + ((n + lane) * inputs + channel + 1) * taps, taps);
+          rows_to_lanes(t.weight + (n * inputs + channel) * taps, inputs * taps,
+                        channel < inputs ? outputs - n : 0, taps, kernels + p * taps);
         }
-        this->transform_weights(kernels, tiles, bin_stride, [&](Index phase) { return panels + (phase * CHUNK_WORDS + word) * vectors + v; });
+        this->transform_weights(kernels, tiles, bin_stride, [&](Index phase) {
+          return panels + (phase * CHUNK_WORDS + word) * vectors + v;
+        });
       }
     }
   }
 
   void write_output(Index row, Index output, const Vec* sums, Index bin_stride, Tile& tile) const {
     auto at = this->place(row);
-    Index used_h = std::min(this->step_h, this->out_h - at.y), used_w = std::min(this->step_w, this->out_w - at.x);
+    Index used_h = std::min(this->step_h, this->out_h - at.y),
+          used_w = std::min(this->step_w, this->out_w - at.x);
     fourier.template synthesise<Role::OUTPUT>(sums, bin_stride, tile, used_h);
     Vec bias = load(t.bias + output, outputs - output);
     const Index pixel = outputs, line = this->out_w * pixel, count = outputs - output;
     const Activation activation = this->activation;
     T* to = t.y + this->output_at(at) + output;
     for (Index y = 0; y < used_h; y++)
-      for (Index x = 0; x < used_w; x++) store(to + y * line + x * pixel, activate(activation, tile.at(y, x) + bias), count);
+      for (Index x = 0; x < used_w; x++)
+        store(to + y * line + x * pixel, activate(activation, tile.at(y, x) + bias), count);
   }
 
   void run() const {
-    Index block = this->block_rows(bins * chunks * depth * 4), input_stride = S::spaced(block * row_vectors);
+    Index block = this->block_rows(bins * chunks * depth * 4),
+          input_stride = S::spaced(block * row_vectors);
     Index out_vectors = ceil_div(outputs, LANES), width = out_vectors >= 2 * thread_count() ? 2 : 1;
     Scratch shared;
     Vec* spectra = shared.take<Vec>(chunks * bins * input_stride);
-    const Index *row_offsets = multiples(shared, block, depth * 4), *steps = multiples(shared, depth, 4);
+    const Index *row_offsets = multiples(shared, block, depth * 4),
+                *steps = multiples(shared, depth, 4);
     for (Index first = 0; first < this->all_rows; first += block) {
       Index rows = std::min(block, this->all_rows - first);
       transform_input(first, rows, spectra, input_stride);
       parallel(ceil_div(out_vectors, width), [&](Index item, Scratch& scratch) {
         Index output = item * width * LANES, vectors = std::min(width, out_vectors - item * width);
         Index panel_stride = S::spaced(depth * vectors), sums_stride = S::spaced(rows * vectors);
-        Vec *panels = scratch.take<Vec>(bins * panel_stride), *sums = scratch.take<Vec>(bins * sums_stride);
+        Vec *panels = scratch.take<Vec>(bins * panel_stride),
+            *sums = scratch.take<Vec>(bins * sums_stride);
         Vec* kernels = scratch.take<Vec>(P * this->taps());
         Tile* tiles = scratch.take<Tile>(P);
         for (Index chunk = 0; chunk < chunks; chunk++) {
           transform_chunk(chunk, output, vectors, kernels, tiles, panels, panel_stride);
           for (Index bin = 0; bin < bins; bin++) {
             const Vec* left = spectra + (chunk * bins + bin) * input_stride;
-            multiply<T>({left, row_offsets, steps, depth}, 0, rows, panels + bin * panel_stride, vectors,
-                        {sums + bin * sums_stride, vectors, chunk > 0}, left + input_stride);
+            multiply<T>({left, row_offsets, steps, depth}, 0, rows, panels + bin * panel_stride,
+                        vectors, {sums + bin * sums_stride, vectors, chunk > 0},
+                        left + input_stride);
           }
         }
         for (Index row = 0; row < rows; row++)
-          for (Index v = 0; v < vectors; v++) write_output(first + row, output + v * LANES, sums + row * vectors + v, sums_stride, tiles[0]);
+          for (Index v = 0; v < vectors; v++)
+            write_output(first + row, output + v * LANES, sums + row * vectors + v, sums_stride,
+                         tiles[0]);
       });
     }
   }

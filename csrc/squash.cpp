@@ -4,8 +4,8 @@
 
 namespace {
 
-// Calls work(offset, rows, columns, first, second) for blocks of whole capsules, with room for two of
-// them in lanes. Short capsules go several to a row, so that transposing moves full vectors.
+// Calls work(offset, rows, columns, first, second) for blocks of whole capsules, with room for two
+// of them in lanes. Short capsules go several to a row, so that transposing moves full vectors.
 template <class Work>
 void for_each_block(Index capsules, Index size, Work work) {
   constexpr Index ITEM = 4096;
@@ -33,13 +33,15 @@ EXPORT int squash_forward(const void* s, float* v, Index capsules, Index size, I
   });
 }
 
-EXPORT int squash_gradient(const void* s, const float* grad_v, void* grad_s, Index capsules, Index size, Index is_bf16) {
+EXPORT int squash_gradient(const void* s, const float* grad_v, void* grad_s, Index capsules,
+                           Index size, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
     for_each_block(capsules, size, [=](Index at, Index rows, Index columns, Vec* lanes, Vec* grad) {
       rows_to_lanes((const T*)s + at, columns, rows, columns, lanes);
       rows_to_lanes(grad_v + at, columns, rows, columns, grad);
-      for (Index n = 0; n < columns; n += size) squash_backward(lanes + n, grad + n, grad + n, size);
+      for (Index n = 0; n < columns; n += size)
+        squash_backward(lanes + n, grad + n, grad + n, size);
       lanes_to_rows(grad, columns, (T*)grad_s + at, columns, rows);
     });
   });
