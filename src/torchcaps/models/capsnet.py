@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from torchcaps.models import adaptation
@@ -18,6 +19,8 @@ _KERNEL = 9
 _FEWEST_ROWS = (4, 3, 2)  # Of primary capsules; the paper's CIFAR-10 crops give 4.
 _MOST_POSITIONS = 32 * 32  # The first layer's map on the paper's largest input, 40×40.
 _MOST_ROUTING_WEIGHTS = 8_000_000
+_STEM_GAIN = 0.4
+_MOST_ROUTING_SPREAD = 0.1  # The standard deviation in the authors' code.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,8 +132,16 @@ class CapsNet(CapsuleClassifier):
         )
         self._reconstruction_weight = 0.0005
         self._absent_weight = config.absent_weight
-        # Glorot's rule counts all 256 output channels, which would leave the capsules near zero.
-        nn.init.kaiming_uniform_(self.stem.weight, nonlinearity="linear")
+        self._scale_weights()
+
+    @torch.no_grad()
+    def _scale_weights(self) -> None:
+        # Glorot's rule counts the stem's 256 outputs, which would leave every capsule near zero.
+        nn.init.kaiming_uniform_(self.stem.weight, nonlinearity="linear").mul_(_STEM_GAIN)
+        # Adam's steps have one size for every weight, so large weights learn slowly. The layer's
+        # own scale, which suits a stack of layers, grows with the number of classes.
+        weight = self.classes.weight
+        weight.mul_((_MOST_ROUTING_SPREAD / weight.square().mean().sqrt()).clamp(max=1))
 
     def _encode(self, images: Tensor) -> Tensor:
         return self.classes(self.primary(self.stem(images)).flatten(1, -2))
