@@ -71,6 +71,10 @@ def test_the_choice_of_epoch():
     assert kept_epoch(lines((0.9, 0.8, False), (0.9, 0.8, False)), "best") == 2
     assert kept_epoch(lines((0.4, 0.4, False), (0.5, 0.5, True)), "best") == 1
     assert kept_epoch(lines((0.4, 0.4, False), (0.5, 0.5, True)), "last") == 1
+    # On 2,000 images, one standard error at 99% is 0.22%.
+    for later, kept in [(0.988, 2), (0.987, 1)]:
+        close = lines((0.99, 0.99, False), (later, later, False))
+        assert kept_epoch([line | {"validation_count": 2000} for line in close], "best") == kept
 
 
 def test_the_loss_of_an_epoch_counts_every_image_once(tmp_path):

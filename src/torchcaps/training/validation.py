@@ -1,5 +1,6 @@
 """Judging an epoch, and choosing among epochs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,17 +70,20 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
 def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:
     """The epoch whose weights are kept: never a collapsed one over a sound one.
 
-    Every class has the same say, so a model gains nothing by ignoring a rare one. Of equals, the
-    later epoch wins.
+    Every class has the same say, so a model gains nothing by ignoring a rare one. The latest epoch
+    within one standard error of the best wins: one lucky validation image must not undo an epoch.
     """
 
-    def standing(line: Mapping[str, Any]) -> tuple[bool, float, int]:
-        score = line.get(
-            "validation_balanced_accuracy", line.get("validation_mean_average_precision")
-        )
-        return not line["collapsed"], (score or 0.0) if keep == "best" else 0.0, line["epoch"]
+    def score(line: Mapping[str, Any]) -> float:
+        precision = line.get("validation_mean_average_precision")
+        return line.get("validation_balanced_accuracy", precision) or 0.0
 
-    return max(metrics, key=standing)["epoch"] if metrics else None
+    lines = [line for line in metrics if not line["collapsed"]] or metrics
+    if lines and keep == "best":
+        best = max(map(score, lines))
+        error = math.sqrt(max(best * (1 - best), 0) / lines[0].get("validation_count", math.inf))
+        lines = [line for line in lines if score(line) >= best - error]
+    return lines[-1]["epoch"] if lines else None
 
 
 def headline(line: Mapping[str, Any]) -> str:
