@@ -7,7 +7,6 @@ Prints Markdown. Each contender runs in its own process; run nothing else meanwh
 
 import argparse
 import json
-import platform
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,9 +16,8 @@ from pathlib import Path
 import torch
 from contender import Contender
 
-import torchcaps
-from torchcaps.ops.backends import describe_backends
 from torchcaps.ops.precision import has_fast_bfloat16
+from torchcaps.training import info
 
 NETWORKS = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet"}
 Rows = Iterator[Iterable[str]]
@@ -99,17 +97,11 @@ def growth(base: Contender) -> Rows:
 
 
 def machine(device: str) -> str:
-    if device == "cuda":
-        hardware = torch.cuda.get_device_name()
-    else:
-        details = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-        names = [
-            line.split(":")[1].strip() for line in details.splitlines() if "model name" in line
-        ]
-        hardware = f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
-        hardware += f", {describe_backends()['cpu']['instruction_set']} kernels"
-    versions = f"torch {torch.__version__}, torchcaps {torchcaps.__version__}"
-    return f"{hardware}; {versions}, Python {platform.python_version()}"
+    found = info()
+    kernels = found["backends"]["cpu"]["instruction_set"]
+    processor = f"{found['processor']}, {found['threads']} threads, {kernels} kernels"
+    hardware = torch.cuda.get_device_name() if device == "cuda" else processor
+    return f"{hardware}; torch {found['torch']}, Python {found['python']}"
 
 
 def main() -> None:

@@ -3,13 +3,11 @@
     python experiments/defaults.py --data mnist [--cases two-digit ...] [--models capsnet ...]
 
 Each result is added to experiments/results/defaults.json as it arrives, and one that is already
-there is not run again. The table that is printed at the end is the one in docs/results.md.
+there is not run again.
 """
 
 import argparse
-import json
 import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import figures
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -98,10 +97,10 @@ def run(name: str, model: str, source: str, test: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         record = train(model, data, out=folder, epochs=case.epochs)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = figures.peak_gb(resource.getrusage(resource.RUSAGE_SELF))
         result = {
             "seconds": round(time.perf_counter() - start),
-            "peak_gb": round(peak / (1e9 if sys.platform == "darwin" else 1e6), 2),
+            "peak_gb": peak,
             "validation": max(epoch["validation_accuracy"] for epoch in record.metrics),
         }
         if test:
@@ -115,36 +114,22 @@ def main() -> None:
     parser.add_argument("--data", default="mnist", help="a copy of MNIST")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--models", nargs="+", default=["capsnet", "ar-capsnet"])
-    parser.add_argument(
-        "--results", type=Path, default=Path(__file__).parent / "results/defaults.json"
-    )
+    parser.add_argument("--results", type=Path, default=figures.FOLDER / "defaults.json")
     parser.add_argument(
         "--tune", action="store_true", help="score only validation images; save nothing"
     )
     arguments = parser.parse_args()
-    saved = arguments.results.exists() and not arguments.tune
-    results = json.loads(arguments.results.read_text()) if saved else {}
+    results = {} if arguments.tune else figures.read(arguments.results)
     for name in arguments.cases:
         for model in arguments.models:
-            if model in results.setdefault(name, {}):
-                continue
-            # A process of its own, so that the peak memory is this run's.
-            with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
-                job = process.submit(run, name, model, arguments.data, not arguments.tune)
-                results[name][model] = job.result()
-            if not arguments.tune:
-                arguments.results.parent.mkdir(exist_ok=True)
-                arguments.results.write_text(json.dumps(results, indent=1) + "\n")
-
-    print("| data | images | epochs | " + " | ".join(arguments.models) + " |")
-    print("|---" * (3 + len(arguments.models)) + "|")
-    for name in arguments.cases:
-        case, score = CASES[name], "validation" if arguments.tune else "test"
-        cells = [
-            f"{r[score]:.1%}, {r['peak_gb']:.1f} GB"
-            for r in map(results[name].get, arguments.models)
-        ]
-        print(f"| {case.description} | {case.images:,} | {case.epochs} | {' | '.join(cells)} |")
+            if model not in results.setdefault(name, {}):
+                # A process of its own, so that the peak memory is this run's.
+                with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
+                    job = process.submit(run, name, model, arguments.data, not arguments.tune)
+                    results[name][model] = job.result()
+                if not arguments.tune:
+                    figures.write(arguments.results, results)
+            print(name, model, results[name][model], flush=True)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@ python experiments/equivariance.py runs/ar-capsnet runs/capsnet runs/cnn --data 
 """
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from figures import table
 
 from torchcaps import TorchcapsError
 from torchcaps.analysis import Equivariance, chance_ratios, measure_equivariance, untrained
@@ -45,11 +46,6 @@ def measure(runs: Sequence[Path], source: str, count: int, seed: int) -> dict[st
         for title, (network, size) in cases.items():
             results[title] = measure_equivariance(network, images, labels, size=size, seed=seed)
     return results
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def ratio_table(results: dict[str, Equivariance], seed: int) -> str:

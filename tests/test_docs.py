@@ -169,7 +169,7 @@ def test_the_commands_that_a_page_only_shows_would_parse(page):
         "torchrun --nproc-per-node 2 -m torchcaps train --out run --nothing",
         "python examples/nothing.py",
         "python examples/routed_stack.py --nothing 1",
-        "pip install 'torchcaps[nothing]'",
+        "pip install '.[nothing]'",
         "scripts/test tests/nothing",
     ],
 )

@@ -163,7 +163,7 @@ SURFACE = {
         "untrained": "model * seed=",
     },
     "torchcaps.export": {
-        "export_onnx": "model out",
+        "export_onnx": "run out",
     },
     "torchcaps.cli": {
         "main": "arguments=",

@@ -15,6 +15,7 @@ def test_the_tables_hold_every_network_and_control(tmp_path, monkeypatch, capsys
     runs = [saved(tmp_path / "capsules", model), saved(tmp_path / "cnn", tiny("cnn"))]
     np.savez(tmp_path / "data.npz", x=images, y=labels)
     monkeypatch.setattr("sys.argv", ["", *map(str, runs), "--data", str(tmp_path / "data.npz")])
+    monkeypatch.syspath_prepend(SCRIPT.parent)
     runpy.run_path(str(SCRIPT), run_name="__main__")
     _, ratios, cosines = (
         [line.strip("|").replace("−", "-").split("|") for line in table.splitlines()[2:]]

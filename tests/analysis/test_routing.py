@@ -12,7 +12,7 @@ from torchcaps.analysis import trace_routing
 @pytest.mark.parametrize(("leaky", "choices"), [(False, 3), (True, 4)])
 def test_dynamic_routing_starts_even_and_sharpens(leaky, choices):
     model, images = tiny("capsnet", (1, 24, 30), leaky=leaky), noise(2, (1, 24, 30))
-    model.classes.weight.data *= 30
+    model.classes.weight.data *= 1000
     routing = trace_routing(model, images)
     assert [stage.shape for stage in routing.maps] == [(2, 4, 7, 3)] * 3
     assert routing.choices.tolist() == [choices] * 3

@@ -81,6 +81,18 @@ def test_evaluate(command):
     assert "[red]top[/]" in out and "\x1b" not in out
 
 
+def test_evaluate_and_report_take_the_runs_own_data_by_default(command, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    assert command(tiny_command(run, "bars.npz"))[0] == 0
+    _, out, err = command(["evaluate", str(run), "--json"])
+    assert json.loads(out)["count"] == 48 and "bars.npz, as in training" in err
+    _, out, _ = command(["report", str(run), "--json", "--samples", "2"])
+    assert json.loads(out)["data"]["source"] == "bars.npz"
+    monkeypatch.chdir(tmp_path)
+    status, _, err = command("evaluate run")
+    assert status == 1 and "'bars.npz', which is no file" in err and "--data" in err
+
+
 def test_predict(command):
     status, out, err = command("predict run pictures/2.png pictures --json --capsules")
     lines = [json.loads(line) for line in out.splitlines()]

@@ -86,7 +86,7 @@ def test_a_diverged_model_is_refused(capsnet, tmp_path):
 @pytest.mark.parametrize("package", ["onnx", "onnxscript", "onnxruntime"])
 def test_the_missing_extra_is_named(capsnet, tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(TorchcapsError, match=rf"needs {package} .*torchcaps\[onnx\]"):
+    with pytest.raises(TorchcapsError, match=rf"needs {package} .*pip install onnx"):
         export_onnx(capsnet, tmp_path / "model.onnx")
 
 

@@ -35,7 +35,7 @@ def test_nothing_is_adapted_on_the_papers_inputs(name, shape):
 def test_scores_depend_on_neither_the_batch_nor_earlier_calls(name):
     model, images = narrow(name).eval(), torch.rand(33, 1, 28, 28)
     if name == "capsnet":
-        model.classes.weight.data *= 10
+        model.classes.weight.data.normal_(std=50)
         assert model.trace(images).couplings[0][-1].amax(-1).mean() > 0.3
     alone, _, again = (model(images[index, None]).scores for index in (7, 8, 7))
     assert torch.equal(alone, again)

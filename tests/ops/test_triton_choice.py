@@ -36,12 +36,12 @@ def test_the_interpreter_cannot_be_chosen_late(compiling_triton, monkeypatch):
         route()
 
 
-def test_without_triton_the_extra_is_named(monkeypatch):
+def test_without_triton_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(RuntimeError, match=r"torchcaps\[triton\]"):
+    with pytest.raises(RuntimeError, match="pip install triton"):
         route()
     assert not gpu.describe()["available"]
-    assert "torchcaps[triton]" in gpu.describe()["reason"]
+    assert "pip install triton" in gpu.describe()["reason"]
 
 
 def test_calls_beyond_the_kernels_are_named():

@@ -9,7 +9,10 @@ from torch import Tensor
 from torchcaps.checkpoint.device import choose_device
 from torchcaps.checkpoint.files import PathLike
 from torchcaps.checkpoint.model import load
+from torchcaps.checkpoint.record import read_record
 from torchcaps.data import Preprocessing
+from torchcaps.data.messages import notice
+from torchcaps.data.readers import can_open
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
 
@@ -41,6 +44,21 @@ def opened(
     if not isinstance(preprocess, Preprocessing):
         raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
     return model, preprocess, place
+
+
+def own_data(run: PathLike | Classifier) -> str:
+    """The name or path of the data that a run was trained on."""
+    trained_on = {} if isinstance(run, Classifier) else read_record(run).training.get("data")
+    source = trained_on.get("source") if isinstance(trained_on, dict) else None
+    if not isinstance(source, str):
+        raise TorchcapsError("the model's training data is not on record: name some with --data")
+    if not can_open(source):
+        raise TorchcapsError(
+            f"{run} was trained on {source!r}, which is no file or folder here: "
+            "name the data with --data"
+        )
+    notice("Data: %s, as in training.", source)
+    return source
 
 
 def finite(scores: Tensor) -> Tensor:

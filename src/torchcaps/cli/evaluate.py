@@ -23,7 +23,7 @@ def evaluate(
     run: Path,
     /,
     *,
-    data: str = "mnist-sample",
+    data: str | None = None,
     json: bool = False,
     label_column: str | None = None,
     channels_last: Annotated[bool | None, Parameter(negative="--channels-first")] = None,
@@ -35,7 +35,7 @@ def evaluate(
 
     Args:
         run: The run folder.
-        data: A file or folder, or mnist-sample, mnist, fashion-mnist or cifar10.
+        data: A file, a folder or a built-in name. By default what the run was trained on.
         json: Print one JSON object.
         label_column: The heading of a table's labels.
         channels_last: The layout of arrays whose shape leaves it open.

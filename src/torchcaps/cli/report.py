@@ -13,7 +13,7 @@ def report(
     run: Path,
     /,
     *,
-    data: str = "mnist-sample",
+    data: str | None = None,
     out: Path | None = None,
     compare: Path | None = None,
     json: bool = False,
@@ -28,7 +28,7 @@ def report(
 
     Args:
         run: A run folder.
-        data: A path or a built-in name. Its test split is used if it has one.
+        data: A file, a folder or a built-in name. By default what the run was trained on.
         out: The page to write. By default RUN/report.html, or none with --json.
         compare: Another run with the same classes, such as a CNN, to show beside this one.
         json: Print the figures as JSON.

@@ -26,7 +26,7 @@ _OPSET = 18
 _MOST_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less room for the graph.
 
 
-def export_onnx(model: Classifier | files.PathLike, out: files.PathLike) -> float:
+def export_onnx(run: Classifier | files.PathLike, out: files.PathLike) -> float:
     """Writes a model as one ONNX file, once onnxruntime has reproduced its outputs to 1e-4.
 
     The file takes `images`, float32 [batch, C, H, W] in 0..1, and gives `scores` [batch, J] and,
@@ -34,7 +34,7 @@ def export_onnx(model: Classifier | files.PathLike, out: files.PathLike) -> floa
     preprocessing as JSON. It needs the `onnx` extra.
 
     Args:
-        model: A run folder, or a model from `create_model` or `load`, which is left unchanged.
+        run: A run folder, or a model from `create_model` or `load`, which is left unchanged.
         out: The file to write. An existing one is replaced only if its name ends in `.onnx`.
 
     Returns:
@@ -54,7 +54,7 @@ def export_onnx(model: Classifier | files.PathLike, out: files.PathLike) -> floa
     path = Path(out)
     _check_destination(path)
     _require_extra()
-    source = _own_copy(model)
+    source = _own_copy(run)
     metadata = _metadata(source)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         batches = _probes(source.config.input_shape)
@@ -100,7 +100,7 @@ def _require_extra() -> None:
             import_module(package)
         except ImportError as error:
             raise TorchcapsError(
-                f"export needs {package} ({error}): pip install 'torchcaps[onnx]'"
+                f"export needs {package} ({error}): pip install onnx onnxscript onnxruntime"
             ) from error
 
 

@@ -66,6 +66,7 @@ class PrimaryCapsules(nn.Module):
         return self.convolution.window.output_size(size)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Turns features [B, C, *size] into capsules [B, *size', channels, capsule_size]."""
         maps = self.convolution(features).movedim(1, -1)
         capsules = maps.unflatten(-1, (self.channels, self.capsule_size))
         if self.activation != "squash":

@@ -72,7 +72,7 @@ _device_objection._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _missing_triton() -> str | None:
     if find_spec("triton") is None:
-        return "Triton is not installed: pip install 'torchcaps[triton]' (Linux only)"
+        return "Triton is not installed: pip install triton (Linux only)"
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchcaps.checkpoint.files import PathLike
-from torchcaps.checkpoint.scoring import evaluating, finite, opened
+from torchcaps.checkpoint.scoring import evaluating, finite, opened, own_data
 from torchcaps.data import load_data
 from torchcaps.models import Classifier
 from torchcaps.progress import ProgressBar
@@ -17,7 +17,7 @@ from torchcaps.training.recipe import checked_number
 
 def evaluate(
     run: PathLike | Classifier,
-    data: Any = "mnist-sample",
+    data: Any = None,
     *,
     batch_size: int = 128,
     device: str | torch.device = "auto",
@@ -32,7 +32,7 @@ def evaluate(
 
     Args:
         run: A run folder, or a model.
-        data: Anything that `torchcaps.data.load_data` reads.
+        data: Anything that `torchcaps.data.load_data` reads. By default the run's own.
         batch_size: The images in one pass. It does not change the result.
         device: Where a run folder's model is put.
         precision: "float32", "bfloat16", "float16" or "auto".
@@ -57,7 +57,7 @@ def evaluate(
     model, preprocessing, place = opened(run, device)
     precision = choose_precision(precision, place)
     loaded = load_data(
-        data,
+        own_data(run) if data is None else data,
         class_names=model.class_names,
         preprocessing=preprocessing,
         multi_label=model.multi_label,

@@ -1,6 +1,7 @@
 """`info`: what is installed, and what can run here."""
 
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,8 +28,16 @@ def info() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": platform.platform(),
+        "processor": _processor(),
         "threads": torch.get_num_threads(),
         "device": str(device),
         "precision": choose_precision("auto", device),
         "backends": describe_backends(),
     }
+
+
+def _processor() -> str:
+    details = Path("/proc/cpuinfo")
+    lines = details.read_text().splitlines() if details.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

@@ -10,12 +10,13 @@ from torchcaps.analysis.report.figures import figures
 from torchcaps.analysis.report.findings import gather
 from torchcaps.analysis.report.subject import open_subject
 from torchcaps.checkpoint import files
+from torchcaps.checkpoint.scoring import own_data
 from torchcaps.errors import TorchcapsError
 
 
 def make_report(
     run: str | os.PathLike[str],
-    data: Any = "mnist-sample",
+    data: Any = None,
     *,
     out: str | os.PathLike[str] | None = None,
     compare: str | os.PathLike[str] | None = None,
@@ -31,7 +32,7 @@ def make_report(
 
     Args:
         run: A run folder.
-        data: Anything that `torchcaps.data.load_data` reads.
+        data: Anything that `torchcaps.data.load_data` reads. By default the run's own.
         out: The HTML file to write, if any.
         compare: Another run with the same classes, shown beside this one.
         samples: The images on which robustness is measured; equivariance takes half as many.
@@ -60,6 +61,7 @@ def make_report(
     if not 0 <= seed < 2**63:
         raise TorchcapsError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     page = None if out is None else _checked_destination(Path(out))
+    data = own_data(run) if data is None else data
     reading = {"label_column": label_column, "channels_last": channels_last}
     subject = open_subject(run, data, device, reading)
     other = None if compare is None else open_subject(compare, data, device, reading, like=subject)

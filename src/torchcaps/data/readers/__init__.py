@@ -28,6 +28,11 @@ def describe(source: Any) -> str:
     return "arrays" if isinstance(source, tuple | list) else type(source).__name__
 
 
+def can_open(text: str) -> bool:
+    """Whether this is a built-in name or a path that exists."""
+    return text.casefold() in builtin.NAMES or os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+
+
 def open_source(source: Any, hints: Hints, title: str = "") -> Parts:
     """Recognise a source and list its splits, without reading their images."""
     title = title or f"the {describe(source)}"

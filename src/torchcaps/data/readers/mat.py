@@ -58,7 +58,7 @@ def _load(path: Path) -> tuple[np.ndarray, labels.Labels]:
     try:
         from scipy.io import loadmat
     except ImportError as error:
-        raise TorchcapsError(f"{path} needs SciPy: pip install 'torchcaps[mat]'") from error
+        raise TorchcapsError(f"{path} needs SciPy: pip install scipy") from error
     try:
         with reading(path):
             content = loadmat(_checked(path), variable_names=["affNISTdata"])
