@@ -1,14 +1,14 @@
-"""Times one contender in this process and prints a line of JSON. speed.py starts it."""
+"""Times one contender in this process, a turn at a time. speed.py starts it."""
 
 import ctypes
 import json
 import resource
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import textbook
 import torch
@@ -92,7 +92,8 @@ def seconds(step: Step, device: str) -> float:
     return time.perf_counter() - start
 
 
-def measure(c: Contender) -> dict[str, float]:
+def serve(c: Contender, turns: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """Answers once it has warmed up, and after each turn of that many seconds of steps."""
     torch.manual_seed(0)
     step = routing_step(c, c.batch, c.inputs) if c.task == "routing" else model_step(c)
     # The compiler's memory, and that of loading code, is not the layer's. Scratch memory is.
@@ -104,18 +105,15 @@ def measure(c: Contender) -> dict[str, float]:
     before = peak_bytes(c.device)
     for _ in range(2):
         seconds(step, c.device)
-    times: list[float] = []
-    while len(times) < 5 or sum(times) < c.seconds:
-        times.append(seconds(step, c.device))
-    low, median, high = statistics.quantiles(times, n=4)
-    peak = peak_bytes(c.device)
-    return {
-        "ms": 1e3 * median,
-        "spread_ms": 1e3 * (high - low),
-        "peak_mb": peak / 1e6,
-        "added_mb": (peak - before) / 1e6,
-    }
+    yield {}
+    for turn in turns:
+        times = [seconds(step, c.device)]
+        while sum(times) < float(turn):
+            times.append(seconds(step, c.device))
+        peak = peak_bytes(c.device)
+        yield {"times": times, "peak_mb": peak / 1e6, "added_mb": (peak - before) / 1e6}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(Contender(**json.loads(sys.argv[1])))))
+    for answer in serve(Contender(**json.loads(sys.argv[1])), sys.stdin):
+        print(json.dumps(answer), flush=True)

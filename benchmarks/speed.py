@@ -7,11 +7,14 @@ Prints Markdown. Each contender runs in its own process; run nothing else meanwh
 
 import argparse
 import json
-import subprocess
+import statistics
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
 
 import torch
 from contender import Contender
@@ -20,13 +23,37 @@ from torchcaps.ops.precision import has_fast_bfloat16
 from torchcaps.training import info
 
 NETWORKS = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet"}
+ROUNDS = 11
 Rows = Iterator[Iterable[str]]
 
 
-def run(contender: Contender) -> dict[str, float]:
+def race(contenders: Sequence[Contender]) -> list[dict[str, float]]:
+    """Times each in its own process. They take turns, so that a busy spell slows them all alike."""
     script = Path(__file__).with_name("contender.py")
-    command = [sys.executable, str(script), json.dumps(asdict(contender))]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    with ExitStack() as stack:
+        processes = []
+        for contender in contenders:
+            command = [sys.executable, str(script), json.dumps(asdict(contender))]
+            processes.append(
+                stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))
+            )
+            answer(processes[-1])
+        seconds = contenders[0].seconds / ROUNDS
+        rounds = [[answer(process, seconds) for process in processes] for _ in range(ROUNDS)]
+    return [summary(turns) for turns in zip(*rounds, strict=True)]
+
+
+def answer(process: Popen[str], turn: float | None = None) -> dict[str, Any]:
+    assert process.stdin and process.stdout
+    if turn is not None:
+        print(turn, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline() or sys.exit(f"a contender failed: {process.args}"))
+
+
+def summary(turns: Sequence[dict[str, Any]]) -> dict[str, float]:
+    low, median, high = statistics.quantiles(statistics.median(turn["times"]) for turn in turns)
+    memory = {key: turns[-1][key] for key in ("peak_mb", "added_mb")}
+    return {"ms": 1e3 * median, "spread_ms": 1e3 * (high - low), **memory}
 
 
 def timing(result: dict[str, float]) -> tuple[str, str]:
@@ -44,11 +71,10 @@ def precisions(device: str) -> tuple[str, ...]:
 
 def routing(base: Contender) -> Rows:
     yield "routing layer", "ms", "spread", "added MB", "over textbook", "over compiled"
-    results = {
-        code: run(replace(base, code=code)) for code in ("textbook", "compiled", "torchcaps")
-    }
-    for code, result in results.items():
-        ratios = ratio(results["textbook"], result), ratio(results["compiled"], result)
+    codes = "textbook", "compiled", "torchcaps"
+    results = race([replace(base, code=code) for code in codes])
+    for code, result in zip(codes, results, strict=True):
+        ratios = ratio(results[0], result), ratio(results[1], result)
         yield code, *timing(result), f"{result['added_mb']:.0f}", *ratios
 
 
@@ -57,11 +83,14 @@ def train(base: Contender) -> Rows:
     available = precisions(base.device)
     entries = [("textbook", "float32"), ("compiled", available[-1])]
     entries += [("torchcaps", precision) for precision in available]
-    for model, name in NETWORKS.items():
-        step = replace(base, task="train", model=model)
-        results = [
-            run(replace(step, code=code, precision=precision)) for code, precision in entries
-        ]
+    steps = [
+        replace(base, task="train", model=model, code=code, precision=precision)
+        for model in NETWORKS
+        for code, precision in entries
+    ]
+    timed = iter(race(steps))
+    for name in NETWORKS.values():
+        results = [next(timed) for _ in entries]
         for entry, result in zip(entries, results, strict=True):
             ratios = ratio(results[0], result), ratio(results[1], result)
             yield name, ", ".join(entry), *timing(result), f"{result['peak_mb']:.0f}", *ratios
@@ -73,7 +102,7 @@ def infer(base: Contender) -> Rows:
         for batch, available in ((128, precisions(base.device)), (1, ("float32",))):
             step = replace(base, task="infer", model=model, batch=batch)
             entries = [("textbook", "float32"), *(("torchcaps", each) for each in available)]
-            results = [run(replace(step, code=code, precision=each)) for code, each in entries]
+            results = race([replace(step, code=code, precision=each) for code, each in entries])
             for entry, result in zip(entries, results, strict=True):
                 figures = *timing(result), f"{result['peak_mb']:.0f}", ratio(results[0], result)
                 yield name, str(batch), ", ".join(entry), *figures
@@ -81,19 +110,14 @@ def infer(base: Contender) -> Rows:
 
 def growth(base: Contender) -> Rows:
     yield "routing at", "ms", "spread", "time grows", "added MB", "inputs + gradients, MB"
-    first = None
-    for grown in ({}, {"batch": 1280}, {"inputs": 11520}, {"classes": 100}):
-        c = replace(base, **grown)
-        result = run(c)
-        first = first or result
+    changes = {}, {"batch": 1280}, {"inputs": 11520}, {"classes": 100}
+    sizes = [replace(base, **change) for change in changes]
+    results = race(sizes)
+    for c, result in zip(sizes, results, strict=True):
         tensors = 2 * 4 * c.inputs * 8 * (c.batch + c.classes * 16) / 1e6
         memory = f"{result['added_mb']:.0f}", f"{tensors:.0f}"
-        yield (
-            f"B={c.batch}, I={c.inputs}, J={c.classes}",
-            *timing(result),
-            ratio(result, first),
-            *memory,
-        )
+        title = f"B={c.batch}, I={c.inputs}, J={c.classes}"
+        yield title, *timing(result), ratio(result, results[0]), *memory
 
 
 def machine(device: str) -> str:

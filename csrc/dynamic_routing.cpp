@@ -97,6 +97,56 @@ struct Routing {
       finish(block, total);
     });
   }
+
+  // The votes [J·D] of one sample's input i, with the lanes along D.
+  void cast_votes_alone(Index sample, Index i, float* votes) const {
+    const Index K = this->K, D = this->D;
+    const float *capsule = u + (sample * I + i) * K, *from = matrix(i, 0);
+    for (Index j = 0; j < J; j++, from += K * D) {
+      prefetch(from + 1024, K * D);
+      for (Index d = 0; d < D; d += LANES) {
+        Vec vote{};
+        UNROLL_4 for (Index k = 0; k < K; k++) vote += capsule[k] * load(from + k * D + d, D - d);
+        store(votes + j * D + d, vote, D - d);
+      }
+    }
+  }
+
+  // A forward pass for so few samples that most lanes would idle: here each lane holds one input
+  // capsule. Leaves the sums in `total` as `stream` gives them.
+  void stream_few(Index t, const Vec* earlier, float* couplings, Vec* total) const {
+    const Index runs = ceil_div(I, LANES), slices = std::min(runs, 4 * thread_count());
+    Scratch shared;
+    Vec* partial = shared.zeros<Vec>(B * slices * JD);
+    parallel(B * slices, [&](Index item, Scratch& scratch) {
+      const Index sample = item / slices;
+      float* rows = scratch.take<float>(LANES * JD);
+      Vec *votes = scratch.take<Vec>(JD), *outputs = scratch.take<Vec>(JD),
+          *c = scratch.take<Vec>(J);
+      for (Index n = 0; n < JD; n++) outputs[n] = splat(earlier[n][sample]);
+      Share share(runs, slices, item % slices);
+      for (Index first = share.begin * LANES; first < share.end * LANES; first += LANES) {
+        const Index count = std::min(LANES, I - first);
+        for (Index n = 0; n < count; n++) cast_votes_alone(sample, first + n, rows + n * JD);
+        rows_to_lanes(rows, JD, count, JD, votes);
+        for (Index j = 0; j < J; j++)
+          c[j] = t ? dot(votes + j * D, outputs + j * D, D) : splat(1.f);
+        if (t) softmax(c, J, leaky);
+        if (t && couplings)
+          lanes_to_rows(c, J, couplings + ((t * B + sample) * I + first) * J, J, count);
+        for (Index j = 0; j < J; j++)
+          add_scaled(partial + item * JD + j * D, c[j], votes + j * D, D);
+      }
+    });
+    zero(total, JD);
+    for (Index sample = 0; sample < B; sample++) {
+      Vec* sums = partial + sample * slices * JD;
+      for (Index slice = 1; slice < slices; slice++)
+        add_scaled(sums, splat(1.f), sums + slice * JD, JD);
+      for (Index n = 0; n < JD; n++)
+        for (Index lane = 0; lane < LANES; lane++) total[n][sample] += sums[n][lane];
+    }
+  }
 };
 
 struct Backward : Routing {
@@ -198,9 +248,23 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
   return guarded([&] {
     Routing r{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
     Scratch scratch;
-    Vec* earlier = scratch.zeros<Vec>(r.blocks * r.JD);
+    Vec *earlier = scratch.zeros<Vec>(r.blocks * r.JD), *few_sums = scratch.take<Vec>(r.JD);
     if (couplings) std::fill_n(couplings, B * I * J, r.uniform());
     for (Index t = 0; t < iterations; t++) {
+      auto finish = [&](Index block, Vec* s) {
+        for (Index n = 0; n < r.JD; n++)
+          s[n] = s[n] * (t ? 1.f : r.uniform()) + (bias ? bias[n] : 0.f);
+        lanes_to_rows(s, r.JD, sums + r.sums_at(t, block), r.JD, r.samples(block));
+        r.squash_all(s);
+        add_scaled(earlier + block * r.JD, splat(1.f), s, r.JD);
+        if (t == iterations - 1)
+          lanes_to_rows(s, r.JD, v + r.sums_at(0, block), r.JD, r.samples(block));
+      };
+      if (8 * B <= LANES) {
+        r.stream_few(t, earlier, couplings, few_sums);
+        finish(0, few_sums);
+        continue;
+      }
       r.stream(
           t == 0,
           [&](Index block, Index j, const Vec* vote, Vec* c)
@@ -210,15 +274,7 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
             if (couplings)
               lanes_to_rows(c, J, couplings + r.couplings_at(t, block, i), I * J, r.samples(block));
           },
-          [&](Index block, Vec* s) {
-            for (Index n = 0; n < r.JD; n++)
-              s[n] = s[n] * (t ? 1.f : r.uniform()) + (bias ? bias[n] : 0.f);
-            lanes_to_rows(s, r.JD, sums + r.sums_at(t, block), r.JD, r.samples(block));
-            r.squash_all(s);
-            add_scaled(earlier + block * r.JD, splat(1.f), s, r.JD);
-            if (t == iterations - 1)
-              lanes_to_rows(s, r.JD, v + r.sums_at(0, block), r.JD, r.samples(block));
-          });
+          finish);
     }
   });
 }

@@ -7,9 +7,9 @@ there is not run again.
 """
 
 import argparse
+import itertools
 import resource
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -95,11 +95,9 @@ def run(name: str, model: str, source: str, test: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     data = {"train": case.make(mnist.train, case.images, True)}
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
         record = train(model, data, out=folder, epochs=case.epochs)
         peak = figures.peak_gb(resource.getrusage(resource.RUSAGE_SELF))
         result = {
-            "seconds": round(time.perf_counter() - start),
             "peak_gb": peak,
             "validation": max(epoch["validation_accuracy"] for epoch in record.metrics),
         }
@@ -119,17 +117,17 @@ def main() -> None:
         "--tune", action="store_true", help="score only validation images; save nothing"
     )
     arguments = parser.parse_args()
-    results = {} if arguments.tune else figures.read(arguments.results)
-    for name in arguments.cases:
-        for model in arguments.models:
-            if model not in results.setdefault(name, {}):
-                # A process of its own, so that the peak memory is this run's.
-                with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
-                    job = process.submit(run, name, model, arguments.data, not arguments.tune)
-                    results[name][model] = job.result()
-                if not arguments.tune:
-                    figures.write(arguments.results, results)
-            print(name, model, results[name][model], flush=True)
+    for name, model in itertools.product(arguments.cases, arguments.models):
+        result = None if arguments.tune else figures.read(arguments.results).get(f"{name}/{model}")
+        if result is None:
+            # A process of its own, so that the peak memory is this run's.
+            with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
+                result = process.submit(
+                    run, name, model, arguments.data, not arguments.tune
+                ).result()
+            if not arguments.tune:
+                figures.add(arguments.results, f"{name}/{model}", result)
+        print(name, model, result, flush=True)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ def read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
-def write(path: Path, results: dict[str, Any]) -> None:
+def add(path: Path, name: str, result: dict[str, Any]) -> None:
     """Replaces the file in one step, so that an interruption cannot lose earlier results."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
-    draft.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    draft.write_text(json.dumps(read(path) | {name: result}, indent=1) + "\n", encoding="utf-8")
     draft.replace(path)
 
 

@@ -41,7 +41,7 @@ def main() -> None:
                 result = trials.train(flags.split(), arguments.data, folder)
             if not arguments.tune:
                 result["test"] = evaluate(folder, arguments.data)["accuracy"]
-            figures.write(arguments.results, figures.read(arguments.results) | {name: result})
+            figures.add(arguments.results, name, result)
         print(name, result)
 
 

@@ -47,15 +47,15 @@ def three_epochs() -> str:
 
 
 def other_sizes() -> str:
-    models = "capsnet", "ar-capsnet"
+    models, results = ("capsnet", "ar-capsnet"), figures.read(figures.FOLDER / "defaults.json")
     rows = [
         [
-            CASES[name].description,
-            f"{CASES[name].images:,}",
-            CASES[name].epochs,
-            *(f"{found[m]['test']:.1%}, {found[m]['peak_gb']:.1f} GB" for m in models),
+            case.description,
+            f"{case.images:,}",
+            case.epochs,
+            *("{test:.1%}, {peak_gb:.1f} GB".format(**results[f"{name}/{m}"]) for m in models),
         ]
-        for name, found in figures.read(figures.FOLDER / "defaults.json").items()
+        for name, case in CASES.items()
     ]
     return figures.table(["data", "images", "epochs", *(NAMES[m] for m in models)], rows)
 

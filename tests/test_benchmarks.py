@@ -27,9 +27,10 @@ def test_the_textbook_baseline_is_the_same_network(name, channels_last):
         assert_close(baseline(images, labels), capsule_loss(out, images, labels))
 
 
-@pytest.mark.parametrize("code", ["textbook", "torchcaps"])
-def test_a_contender_reports_time_and_memory(code):
-    from contender import Contender, measure
+def test_each_contender_in_a_race_reports_time_and_memory():
+    from speed import Contender, race
 
-    result = measure(Contender("routing", code, batch=4, inputs=16, seconds=0))
-    assert result["ms"] > 0 and result["peak_mb"] > result["added_mb"]
+    codes = "textbook", "torchcaps"
+    results = race([Contender("routing", code, batch=4, inputs=16, seconds=0) for code in codes])
+    assert len(results) == 2
+    assert all(each["ms"] > 0 and each["peak_mb"] > each["added_mb"] for each in results)

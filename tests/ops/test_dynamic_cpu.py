@@ -9,6 +9,7 @@ from torchcaps import ops
 # B, I, T, J, K, D
 SHAPES = [
     (1, 1, 1, 1, 1, 1),
+    (1, 150, 75, 10, 8, 21),
     (3, 7, 7, 2, 5, 3),
     (17, 150, 150, 10, 8, 16),
     (33, 45, 9, 5, 13, 21),
@@ -41,9 +42,11 @@ def test_matches_the_reference_on_awkward_shapes(each_build, shape):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "+".join(options))
-def test_matches_the_reference_with_every_option(each_build, options):
+@pytest.mark.parametrize("B", [1, 2, 19])
+def test_matches_the_reference_with_every_option(each_build, options, B):
+    options = {name: value[:B] if name == "mask" else value for name, value in options.items()}
     fast, reference = (partial(route, backend, **options) for backend in ("cpu", "reference"))
-    assert_parity(fast, reference, tensors(19, 70, 35, 4, 6, 9))
+    assert_parity(fast, reference, tensors(B, 70, 35, 4, 6, 9))
 
 
 def test_zero_capsules_have_the_references_gradient(each_build):

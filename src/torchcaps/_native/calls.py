@@ -24,14 +24,14 @@ def call(name: str, *arguments: Buffer | list[int] | int | float) -> None:
     """Runs a kernel. Whole numbers pass as int64, floats as double, a list as an int64 array."""
     if kernels.library is None:
         raise RuntimeError(kernels.missing)
-    converted = [_convert(f"{name}, argument {n}", value) for n, value in enumerate(arguments)]
+    converted = [_convert(value, name, n) for n, value in enumerate(arguments)]
     if getattr(kernels.library, name)(*converted):
         raise MemoryError(f"{name} ran out of memory; try a smaller batch")
 
 
-def _convert(name: str, value: Buffer | list[int] | int | float) -> object:
+def _convert(value: Buffer | list[int] | int | float, kernel: str, place: int) -> object:
     if isinstance(value, Buffer):
-        return ctypes.c_void_p(_address(name, value))
+        return ctypes.c_void_p(_address(f"{kernel}, argument {place}", value))
     if isinstance(value, list):
         return (ctypes.c_int64 * len(value))(*value)
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
@@ -43,8 +43,8 @@ def _address(name: str, buffer: Buffer) -> int | None:
         return None
     if dtype not in (torch.float32, torch.bfloat16):
         raise TypeError(f"{name}: expected float32 or bfloat16, received {dtype}")
-    found = tensor.shape, tensor.dtype, tensor.device.type, tensor.is_contiguous()
-    if found != (tuple(shape), dtype, "cpu", True):
+    found = tensor.shape, tensor.dtype, tensor.is_cpu, tensor.is_contiguous()
+    if found != (tuple(shape), dtype, True, True):
         raise ValueError(
             f"{name}: expected a contiguous {dtype} tensor {list(shape)} on the CPU, received "
             f"{tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"

@@ -18,7 +18,7 @@ def operator(name: str, outputs: _Outputs) -> Callable[[Callable[..., None]], _O
 
     `outputs(*arguments)` allocates the results, for real and for fake tensors alike, and its
     annotations give the schema. The decorated function, called as `fill(results, *arguments)`,
-    writes them. Call the operator inside an `autograd.Function`.
+    writes them. Where gradients are enabled, call the operator inside an `autograd.Function`.
     """
 
     def register(fill: Callable[..., None]) -> _Outputs:

@@ -16,7 +16,8 @@ def route(votes: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     input_major = votes.stride(-2) > votes.stride(-3)
     stored = votes.transpose(-3, -2) if input_major else votes
     rows = stored.reshape(-1, *stored.shape[-3:]).contiguous()
-    s, couplings = _Routing.apply(rows, weight.contiguous(), input_major)
+    run = _Routing.apply if torch.is_grad_enabled() else _forward
+    s, couplings = run(rows, weight.contiguous(), input_major)
     return s.view(*votes.shape[:-3], N, D), couplings.view(*votes.shape[:-3], N, M)
 
 

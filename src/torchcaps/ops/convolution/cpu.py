@@ -1,5 +1,6 @@
 """Convolutions over one or two axes on the kernels in csrc/direct*.cpp and csrc/spectral*.cpp."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,8 @@ def convolve(
         return convolve(*images, groups, activation, tile).squeeze(2)
     settings = [*stride, *padding[0], *padding[1], groups, _ACTIVATIONS.index(activation), *tile]
     tensors = x.movedim(1, -1).contiguous(), weight.float().contiguous(), bias.float().contiguous()
-    return _Convolution.apply(*tensors, settings).movedim(-1, 1)
+    run = _Convolution.apply if torch.is_grad_enabled() else _forward
+    return run(*tensors, settings).movedim(-1, 1)
 
 
 class _Convolution(torch.autograd.Function):
@@ -53,17 +55,20 @@ class _Convolution(torch.autograd.Function):
         return grad_x if wanted else None, *parameters, None
 
 
-def _output_size(x: Tensor, weight: Tensor, settings: Sequence[int]) -> tuple[int, int]:
+def _output_size(
+    x: Sequence[int], weight: Sequence[int], settings: Sequence[int]
+) -> tuple[int, int]:
     stride_h, stride_w, top, bottom, left, right = settings[:6]
     return (
-        (x.shape[1] + top + bottom - weight.shape[2]) // stride_h + 1,
-        (x.shape[2] + left + right - weight.shape[3]) // stride_w + 1,
+        (x[1] + top + bottom - weight[2]) // stride_h + 1,
+        (x[2] + left + right - weight[3]) // stride_w + 1,
     )
 
 
-def _plan(x: Tensor, weight: Tensor, settings: Sequence[int]) -> Plan:
+@functools.lru_cache(maxsize=256)
+def _plan(x: torch.Size, weight: torch.Size, settings: tuple[int, ...]) -> Plan:
     stride_h, stride_w, top, _, left, _, groups, activation, tile_h, tile_w = settings
-    (B, H, W, _), (channels, inputs, kernel_h, kernel_w) = x.shape, weight.shape
+    (B, H, W, _), (channels, inputs, kernel_h, kernel_w) = x, weight
     size = _output_size(x, weight, settings)
     counts = B, H, W, groups, inputs, channels // groups, kernel_h, kernel_w, stride_h, stride_w
     valid = min(*counts, *size) >= 1 and min(settings[2:6]) >= 0 and 0 <= activation < 3
@@ -71,7 +76,7 @@ def _plan(x: Tensor, weight: Tensor, settings: Sequence[int]) -> Plan:
         valid = valid and groups == 1 and tile_h in tile_sizes(kernel_h, stride_h)
         valid = valid and tile_w in tile_sizes(kernel_w, stride_w)
     if not valid:
-        raise ValueError(f"cannot convolve {[*x.shape]} with {[*weight.shape]} by {settings}")
+        raise ValueError(f"cannot convolve {[*x]} with {[*weight]} by {[*settings]}")
     plan = Plan(*counts, top, left, *size, activation)
     tile_h, tile_w = cheapest_tile(plan) if tile_h < 0 else (tile_h, tile_w)
     return plan._replace(tile_h=tile_h, tile_w=tile_w)
@@ -89,12 +94,14 @@ def _shapes(plan: Plan) -> tuple[tuple[int, ...], ...]:
 
 
 def _forward_outputs(x: Tensor, weight: Tensor, bias: Tensor, settings: list[int]) -> Tensor:
-    return new(x, (x.shape[0], *_output_size(x, weight, settings), weight.shape[0]), x.dtype)
+    return new(
+        x, (x.shape[0], *_output_size(x.shape, weight.shape, settings), weight.shape[0]), x.dtype
+    )
 
 
 @operator("convolution_forward", _forward_outputs)
 def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, settings: list[int]) -> None:
-    plan = _plan(x, weight, settings)
+    plan = _plan(x.shape, weight.shape, tuple(settings))
     x_shape, weight_shape, bias_shape, y_shape = _shapes(plan)
     call(
         "convolution_forward",
@@ -128,7 +135,7 @@ def _backward(
     for_x: bool,
 ) -> None:
     grad_x, grad_weight, grad_bias = results
-    plan = _plan(x, weight, settings)
+    plan = _plan(x.shape, weight.shape, tuple(settings))
     if plan.activation and y is None:
         raise ValueError("y: expected the output, which an activation's gradient needs")
     x_shape, weight_shape, bias_shape, y_shape = _shapes(plan)

@@ -1,6 +1,5 @@
 """The sizes of a convolution, and the choice between its direct and its spectral form."""
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -40,7 +39,6 @@ def tile_sizes(kernel: int, stride: int) -> range:
     return range(taps + taps % 2, LARGEST_TILE + 1, 2) if kernel >= stride else range(0)
 
 
-@functools.lru_cache(maxsize=256)
 def cheapest_tile(plan: Plan) -> tuple[int, int]:
     """The spectral form's best transform sizes, or (0, 0) where the direct form is faster."""
     best = 0, 0

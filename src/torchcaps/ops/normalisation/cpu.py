@@ -16,7 +16,8 @@ def normalise(
 
     Returns the result after a ReLU, and the statistics that were used.
     """
-    y, used = _BatchNorm.apply(x.contiguous(), weight, bias, statistics, epsilon)
+    run = _BatchNorm.apply if torch.is_grad_enabled() else _forward
+    y, used = run(x.contiguous(), weight, bias, statistics, epsilon)
     return y, used.detach()
 
 
