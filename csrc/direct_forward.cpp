@@ -16,6 +16,15 @@ void copy_padded(const Direct& c, const From* x, Index group, Index first, Index
   });
 }
 
+// The whole batch, padded, as [group][image].
+template <class T>
+const float* padded_groups(const Direct& c, const T* x, Scratch& scratch) {
+  float* padded = scratch.zeros<float>(c.groups * c.batch * c.image);
+  for (Index group = 0; group < c.groups; group++)
+    copy_padded(c, x, group, 0, c.batch, padded + group * c.batch * c.image);
+  return padded;
+}
+
 // With few rows, repacking the weights would cost more than using them. So the operands swap: the
 // weights are read in place, and the rows lie along the lanes.
 template <class T>
@@ -25,18 +34,21 @@ void few_rows(const Direct& c, Forward<T> t) {
   Scratch shared;
   Vec* patches = shared.take<Vec>(c.groups * layout.size());
   const Index* starts = table(shared, rows, [&](Index row) { return c.patch_start(row); });
-  parallel(c.groups * vectors, [&](Index item, Scratch& scratch) {
-    Index group = item / vectors, v = item % vectors, count = std::min(LANES, rows - v * LANES);
-    float *padded = scratch.zeros<float>(c.batch * c.image),
-          *gathered = scratch.take<float>(LANES * c.run);
-    Vec *lanes = scratch.take<Vec>(c.run), *to = patches + group * layout.size() + layout.first(v);
-    copy_padded(c, t.x, group, 0, c.batch, padded);
-    for (Index ky = 0, stride = layout.stride(v); ky < c.kernel_h; ky++) {
+  const float* padded = padded_groups(c, t.x, shared);
+  parallel(c.groups * c.kernel_h * layout.count(), [&](Index item, Scratch& scratch) {
+    Index group = item / layout.count() / c.kernel_h, ky = item / layout.count() % c.kernel_h;
+    const float* from = padded + group * c.batch * c.image + ky * c.line;
+    float* gathered = scratch.take<float>(LANES * c.run);
+    Vec* lanes = scratch.take<Vec>(c.run);
+    Index panel = item % layout.count(), stride = layout.width_of(panel);
+    for (Index v = panel * layout.width; v < panel * layout.width + stride; v++) {
+      Index count = std::min(LANES, rows - v * LANES);
+      Vec* to = patches + group * layout.size() + layout.first(v);
       for (Index r = 0; r < count; r++)
-        std::copy_n(padded + starts[v * LANES + r] + ky * c.line, c.run, gathered + r * c.run);
+        std::copy_n(from + starts[v * LANES + r], c.run, gathered + r * c.run);
       rows_to_lanes(gathered, c.run, count, c.run, lanes);
-      for (Index kx = 0; kx < c.kernel_w; kx++)
-        for (Index i = 0; i < c.inputs; i++)
+      for (Index i = 0; i < c.inputs; i++)
+        for (Index kx = 0; kx < c.kernel_w; kx++)
           to[(i * c.taps() + ky * c.kernel_w + kx) * stride] = lanes[kx * c.inputs + i];
     }
   });

@@ -52,25 +52,26 @@ struct Routing {
 
   // One pass. Calls finish(block, Σ_i factors[i,j] · vote[i,j]). For each i, probe(block, j, vote,
   // work) sees each vote; then weigh(block, i, work) leaves the factors in the first J of work's
-  // 3·J vectors. With `plain`, the factors are 1 instead. A small batch is split over i to use
-  // every thread.
+  // 3·J vectors. With `plain`, the factors are 1 instead. The work is also split over i: a small
+  // batch then uses every thread, and a slice's matrices stay in cache from block to block.
   template <class Probe, class Weigh, class Finish>
   void stream(bool plain, Probe probe, Weigh weigh, Finish finish) const {
     Index runs = ceil_div(I, RUN),
-          slices = std::clamp<Index>(ceil_div(8 * thread_count(), blocks), 1, ceil_div(I + 1, 64));
+          slices = std::clamp<Index>(ceil_div(std::max<Index>(8 * thread_count(), 256), blocks), 1,
+                                     ceil_div(I + 1, 64));
     Scratch shared;
     Vec* partial = shared.take<Vec>(blocks * slices * JD);
     parallel(blocks * slices, [&](Index item, Scratch& scratch) {
       Vec *inputs = scratch.take<Vec>(RUN * K), *votes = scratch.zeros<Vec>(JD),
           *work = scratch.zeros<Vec>(3 * J);
-      Vec* total = partial + item * JD;
+      const Index block = item % blocks, slice = item / blocks;
+      Vec* total = partial + (block * slices + slice) * JD;
       zero(total, JD);
       // A vote is added to the total just before the next capsule's replaces it. That way the
       // additions wait for the cache while the products run.
       auto settle = [=, D = D](Index j)
                         ALWAYS_INLINE { add_scaled(total + j * D, work[j], votes + j * D, D); };
-      Index block = item / slices;
-      Share share(runs, slices, item % slices);
+      Share share(runs, slices, slice);
       for (Index first = share.begin * RUN; first < share.end * RUN; first += RUN) {
         Index count = std::min(RUN, I - first);
         read_inputs(block, first, count, inputs);
