@@ -10,9 +10,24 @@ namespace {
 
 constexpr Index RUN = 8;  // Input capsules that are moved into lanes at a time.
 
-struct Routing {
+// The paper's capsule sizes get code of their own, whose short loops the compiler can unroll.
+struct AnySizes {
+  Index K, D;
+};
+struct PaperSizes {
+  static constexpr Index K = 8, D = 16;
+};
+template <class Body>
+int guarded_with_sizes(Index K, Index D, Body body) {
+  return guarded(
+      [&] { K == PaperSizes::K&& D == PaperSizes::D ? body(PaperSizes{}) : body(AnySizes{K, D}); });
+}
+
+template <class Sizes>
+struct Routing : Sizes {
+  using Sizes::K, Sizes::D;
   const float *u, *weight;
-  Index B, I, T, J, K, D, iterations;
+  Index B, I, T, J, iterations;
   bool leaky;
   Index JD = J * D, blocks = ceil_div(B, LANES);
 
@@ -69,7 +84,7 @@ struct Routing {
       zero(total, JD);
       // A vote is added to the total just before the next capsule's replaces it. That way the
       // additions wait for the cache while the products run.
-      auto settle = [=, D = D](Index j)
+      auto settle = [=](Index j)
                         ALWAYS_INLINE { add_scaled(total + j * D, work[j], votes + j * D, D); };
       Share share(runs, slices, slice);
       for (Index first = share.begin * RUN; first < share.end * RUN; first += RUN) {
@@ -150,7 +165,11 @@ struct Routing {
   }
 };
 
-struct Backward : Routing {
+template <class Sizes>
+struct Backward : Routing<Sizes> {
+  using R = Routing<Sizes>;
+  using R::I, R::T, R::J, R::K, R::D, R::iterations, R::leaky, R::blocks, R::samples, R::state,
+      R::couplings_at, R::read_inputs, R::matrix, R::cast_vote, R::uniform;
   bool detach;
   const float* grad_couplings;
   Vec *earlier, *grad_sums;  // V_t and the gradient of s_t, as [iterations, blocks, J·D].
@@ -192,11 +211,10 @@ struct Backward : Routing {
   // The last pass. Each item owns a run of matrices, so threads share no sums. It takes one output
   // at a time for the whole run, which keeps that output's state in the nearest cache.
   void input_gradients(float* grad_u, float* grad_weight) const {
-    const Index run = std::clamp<Index>(T / (4 * thread_count()), 1, RUN),
-                vectors = ceil_div(D, LANES);
-    const Index J = this->J, K = this->K, D = this->D, each = 3 * J * iterations,
-                from = first_routed();
+    const Index run = std::clamp<Index>(T / (4 * thread_count()), 1, RUN);
     parallel(ceil_div(T, run), [=](Index item, Scratch& scratch) {
+      const Index J = this->J, K = this->K, D = this->D, vectors = ceil_div(D, LANES);
+      const Index each = 3 * J * iterations, from = first_routed();
       const Index first = item * run, count = std::min(run, T - first);
       const float* matrices = matrix(first, 0);
       Vec *inputs = scratch.take<Vec>(count * K), *grad_inputs = scratch.take<Vec>(count * K);
@@ -246,8 +264,8 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
                                    float* sums, float* couplings, Index B, Index I, Index T,
                                    Index J, Index K, Index D, Index iterations, Index leaky) {
   if (B == 0) return 0;
-  return guarded([&] {
-    Routing r{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
+  return guarded_with_sizes(K, D, [&](auto sizes) {
+    Routing<decltype(sizes)> r{sizes, u, weight, B, I, T, J, iterations, leaky != 0};
     Scratch scratch;
     Vec *earlier = scratch.zeros<Vec>(r.blocks * r.JD), *few_sums = scratch.take<Vec>(r.JD);
     if (couplings) std::fill_n(couplings, B * I * J, r.uniform());
@@ -269,7 +287,7 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
       r.stream(
           t == 0,
           [&](Index block, Index j, const Vec* vote, Vec* c)
-              ALWAYS_INLINE { c[j] = dot(vote, earlier + block * r.JD + j * D, D); },
+              ALWAYS_INLINE { c[j] = dot(vote, earlier + block * r.JD + j * r.D, r.D); },
           [&](Index block, Index i, Vec* c) {
             softmax(c, J, leaky);
             if (couplings)
@@ -286,12 +304,12 @@ EXPORT int dynamic_routing_backward(const float* u, const float* weight, const f
                                     float* grad_weight, float* grad_bias, Index B, Index I, Index T,
                                     Index J, Index K, Index D, Index iterations, Index leaky,
                                     Index detach) {
-  return guarded([&] {
-    Routing sizes{u, weight, B, I, T, J, K, D, iterations, leaky != 0};
-    Index JD = sizes.JD, states = iterations * sizes.blocks * JD, last = iterations - 1;
+  return guarded_with_sizes(K, D, [&](auto sizes) {
+    Routing<decltype(sizes)> forward{sizes, u, weight, B, I, T, J, iterations, leaky != 0};
+    Index JD = forward.JD, states = iterations * forward.blocks * JD, last = iterations - 1;
     Scratch shared;
-    Backward r{sizes, detach != 0, grad_couplings, shared.zeros<Vec>(states),
-               shared.zeros<Vec>(states)};
+    Backward<decltype(sizes)> r{forward, detach != 0, grad_couplings, shared.zeros<Vec>(states),
+                                shared.zeros<Vec>(states)};
     // An earlier output reaches the loss through every later V, so its gradient is their sum.
     Vec* grad_later = shared.zeros<Vec>(r.blocks * JD);
     auto read_sums = [&](Index t, Index block, Vec* s) {

@@ -15,7 +15,7 @@ INLINE void combine_block(Vec* out, Index out_stride, const Vec* in, Index in_st
                           Scalars w) {
   Vec sums[Outs];
   UNROLL for (int o = 0; o < Outs; o++) sums[o] = Add ? out[o * out_stride] : Vec{};
-  for (Index i = 0; i < ins; i++) {
+  UNROLL_4 for (Index i = 0; i < ins; i++) {
     Vec x = in[i * in_stride];
     UNROLL for (int o = 0; o < Outs; o++) sums[o] += x * w.data[o * w.out_stride + i * w.in_stride];
   }

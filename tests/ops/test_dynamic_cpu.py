@@ -42,11 +42,11 @@ def test_matches_the_reference_on_awkward_shapes(each_build, shape):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "+".join(options))
-@pytest.mark.parametrize("B", [1, 2, 19])
-def test_matches_the_reference_with_every_option(each_build, options, B):
+@pytest.mark.parametrize(("B", "K", "D"), [(1, 6, 9), (2, 8, 16), (19, 6, 9), (19, 8, 16)])
+def test_matches_the_reference_with_every_option(each_build, options, B, K, D):
     options = {name: value[:B] if name == "mask" else value for name, value in options.items()}
     fast, reference = (partial(route, backend, **options) for backend in ("cpu", "reference"))
-    assert_parity(fast, reference, tensors(B, 70, 35, 4, 6, 9))
+    assert_parity(fast, reference, tensors(B, 70, 35, 4, K, D))
 
 
 def test_zero_capsules_have_the_references_gradient(each_build):
