@@ -131,7 +131,7 @@ struct Routing : Sizes {
   // A forward pass for so few samples that most lanes would idle: here each lane holds one input
   // capsule. Leaves the sums in `total` as `stream` gives them.
   void stream_few(Index t, const Vec* earlier, float* couplings, Vec* total) const {
-    const Index runs = ceil_div(I, LANES), slices = std::min(runs, 4 * thread_count());
+    const Index runs = ceil_div(I, LANES), slices = std::clamp<Index>(runs, 1, 4 * thread_count());
     Scratch shared;
     Vec* partial = shared.zeros<Vec>(B * slices * JD);
     parallel(B * slices, [&](Index item, Scratch& scratch) {

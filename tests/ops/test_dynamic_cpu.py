@@ -61,7 +61,7 @@ def test_nan_stays_in_its_own_sample(each_build):
     assert route("cpu", u, weight).isnan().flatten(1).all(1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize(("B", "I"), [(0, 6), (2, 0)])
+@pytest.mark.parametrize(("B", "I"), [(0, 6), (1, 0), (2, 0)])
 def test_an_empty_input_gives_zeros(each_build, B, I):
     u, weight = torch.randn(B, I, 4), torch.randn(3, 2, 4, 5)
     v, grad_u, grad_weight = with_gradients(partial(route, "cpu"), (u, weight))
