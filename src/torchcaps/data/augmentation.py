@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from torchcaps.data.transfer import sent
 from torchcaps.errors import TorchcapsError
 
 
@@ -47,21 +48,16 @@ def augment(
         return images
     if flip:
         mirrored = torch.rand(len(images), 1, 1, 1, generator=generator, device="cpu") < 0.5
-        images = torch.where(_send(mirrored, images.device), images.flip(-1), images)
+        images = torch.where(sent(mirrored, images.device), images.flip(-1), images)
     if rotation or scale or shear:
         return _warp(images, int(shift), rotation, scale, shear, generator)
     return _shift(images, int(shift), generator) if shift else images
 
 
-def _send(draws: torch.Tensor, device: torch.device) -> torch.Tensor:
-    # A copy from pageable memory may wait for the device's queue to empty.
-    return (draws.pin_memory() if device.type == "cuda" else draws).to(device, non_blocking=True)
-
-
 def _shift(images: torch.Tensor, shift: int, generator: torch.Generator) -> torch.Tensor:
     count, _, height, width = images.shape
     corners = torch.randint(2 * shift + 1, (2, count), generator=generator, device="cpu")
-    top, left = _send(corners, images.device)
+    top, left = sent(corners, images.device)
     windows = F.pad(images, (shift,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=images.device), :, top, left]
 
@@ -77,7 +73,7 @@ def _warp(
     count, _, height, width = images.shape
     draws = 2 * torch.rand(4, count, 1, 1, generator=generator, device="cpu") - 1
     moves = torch.randint(-shift, shift + 1, (2, count, 1, 1), generator=generator, device="cpu")
-    turn, slant, wide, tall, right, down = _send(torch.cat([draws, moves]), images.device)
+    turn, slant, wide, tall, right, down = sent(torch.cat([draws, moves]), images.device)
     angle = torch.deg2rad(turn * rotation)
 
     # Where each output pixel comes from, in pixels so that angles hold on oblong images.

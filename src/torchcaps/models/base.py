@@ -10,6 +10,7 @@ from torchcaps.models.config import Config
 from torchcaps.models.output import Output, Trace
 from torchcaps.nn import MaskedDecoder
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
+from torchcaps.ops.precision import widened
 
 
 class Classifier(nn.Module):
@@ -99,7 +100,7 @@ class CapsuleClassifier(Classifier):
 
     def _output(self, capsules: Tensor, reconstruction: Tensor | None = None) -> Output:
         scores = self._score(capsules)
-        each = torch.ones(scores.shape[0], device=scores.device, dtype=_wide(scores.dtype))
+        each = widened(scores.new_ones(scores.shape[0]))
         return Output(
             scores,
             capsules,
@@ -107,7 +108,3 @@ class CapsuleClassifier(Classifier):
             reconstruction_weight=each * self._reconstruction_weight,
             absent_weight=each * self._absent_weight,
         )
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchcaps.data import Split, augment
+from torchcaps.data.transfer import sent
 from torchcaps.training import seeds
 from torchcaps.training.processes import Processes
 from torchcaps.training.recipe import Recipe
@@ -35,13 +36,6 @@ def epoch_rows(labels: Tensor, balance: float) -> Tensor:
         rarest = torch.where(labels, sizes.int(), sizes.max().int()).amin(1)
     repeats = ((sizes.max() / rarest.clamp(min=1).double()) ** balance + 1e-9).long().clamp(min=1)
     return torch.repeat_interleave(repeats)
-
-
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on the device, without waiting for the device's queue to empty."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 def fits_on(device: torch.device, size: int) -> bool:

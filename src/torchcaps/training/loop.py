@@ -9,10 +9,11 @@ import torch
 
 from torchcaps.data import Data
 from torchcaps.data.messages import warn
+from torchcaps.data.transfer import sent
 from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
 from torchcaps.training import health
-from torchcaps.training.batches import Batches, sent
+from torchcaps.training.batches import Batches
 from torchcaps.training.interruption import deferred_signals
 from torchcaps.training.keeper import Keeper, Position
 from torchcaps.training.learner import Learner

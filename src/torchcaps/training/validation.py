@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchcaps.checkpoint.scoring import evaluating
 from torchcaps.data import Data, Split
+from torchcaps.data.transfer import sent
 from torchcaps.models import capsule_loss
 from torchcaps.training import health
-from torchcaps.training.batches import sent
 from torchcaps.training.learner import Learner
 from torchcaps.training.metrics import measure
 from torchcaps.training.precision import computing_in
