@@ -98,6 +98,7 @@ SURFACE = {
         "Data.fingerprint": "",
         "Data.for_evaluation": "",
         "Data.with_validation": "fraction * seed limit=",
+        "Draw": "images labels objects= targets=",
         "Preprocessing": "shape * fit= pixel_range= background=",
         "Preprocessing.__call__": "image * invert=",
         "Preprocessing.from_dict": "saved",
@@ -105,11 +106,13 @@ SURFACE = {
         "Preprocessing.to_dict": "",
         "Split": "",
         "Split.batches": "batch_size",
+        "Split.draw": "indices * seed",
         "Split.images": "indices",
+        "Split.is_generated": "",
         "Split.labels": "",
         "Split.name": "index",
         "Split.subset": "indices",
-        "augment": "images * shift= rotation= scale= shear= flip= generator",
+        "augment": "images * shift= rotation= scale= shear= elastic= flip= generator",
         "find_images": "paths",
         "load_data": (
             "source * class_names= preprocessing= image_size= fit= pixel_range= channels_last= "
@@ -124,8 +127,8 @@ SURFACE = {
         "info": "",
         "predict": "run images * invert= capsules= batch_size= device= progress=",
         "train": (
-            "model= data= * out recipe= epochs= batch_size= learning_rate= settings= options= "
-            "data_options= seed= init= resume= overwrite= device= precision= backend= "
+            "model= data= * out recipe= epochs= minutes= batch_size= learning_rate= settings= "
+            "options= data_options= seed= init= resume= overwrite= device= precision= backend= "
             "checkpoint_seconds= progress="
         ),
         "write_csv": "predictions file",
@@ -173,6 +176,7 @@ SURFACE = {
 COMMANDS = {
     "train": (
         "--out --model --data --seed --init --resume --overwrite --recipe --epochs --batch-size "
+        "--minutes "
         "--learning-rate --lr --set --option --image-size --fit --pixel-range --channels-last "
         "--channels-first --label-column --multi-label --single-label --device --precision "
         "--backend --checkpoint-seconds"

@@ -39,15 +39,18 @@ class ProgressBar:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def advance(self, count: int) -> None:
+    def advance(self, count: int, *, share: float = 0.0) -> None:
+        """Counts more images. Where their total is not known, `share` is the part that is done."""
         self._done += count
+        if share:
+            self._total = round(self._done / share)
         now = time.monotonic()
         if not self._console.is_interactive:
             if now - self._last_line >= _SECONDS_BETWEEN_LINES:
                 self.say(f"{self.title}: {self._done / self._total:.0%} of all, {self.pace()}")
         elif now - self._started >= _SECONDS_BEFORE_BAR:
             fields = {"description": self.title, "completed": self._done, "pace": self.pace()}
-            self._bar.update(self._task, **fields)  # type: ignore[arg-type]
+            self._bar.update(self._task, total=self._total, **fields)  # type: ignore[arg-type]
             self._bar.start()
 
     def pace(self) -> str:

@@ -1,3 +1,4 @@
+import json
 import runpy
 from pathlib import Path
 
@@ -14,7 +15,8 @@ def test_the_tables_hold_every_network_and_control(tmp_path, monkeypatch, capsys
     model, images, labels = tiny("ar-capsnet"), noise(3), torch.arange(3)
     runs = [saved(tmp_path / "capsules", model), saved(tmp_path / "cnn", tiny("cnn"))]
     np.savez(tmp_path / "data.npz", x=images, y=labels)
-    monkeypatch.setattr("sys.argv", ["", *map(str, runs), "--data", str(tmp_path / "data.npz")])
+    flags = ["--data", tmp_path / "data.npz", "--results", tmp_path / "results.json"]
+    monkeypatch.setattr("sys.argv", ["", *map(str, runs + flags)])
     monkeypatch.syspath_prepend(SCRIPT.parent)
     runpy.run_path(str(SCRIPT), run_name="__main__")
     _, ratios, cosines = (
@@ -30,5 +32,7 @@ def test_the_tables_hold_every_network_and_control(tmp_path, monkeypatch, capsys
     ]
     moved = measure_equivariance(model, images, labels)
     np.testing.assert_allclose(np.array(ratios[0][2:8], float), moved.ratios.mean(0), atol=1e-3)
+    recorded = json.loads((tmp_path / "results.json").read_text())["capsules"]
+    np.testing.assert_allclose(recorded["mean"], moved.ratios.mean(), atol=1e-4)
     printed = [float(row[4]) for row in cosines[:3]]
     np.testing.assert_allclose(printed, moved.cosines.mean(0), atol=1e-2)

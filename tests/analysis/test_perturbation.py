@@ -8,7 +8,9 @@ from torchcaps import TorchcapsError
 from torchcaps.analysis import perturb
 
 
-@pytest.mark.parametrize(("name", "unit"), [("capsnet", 1), ("ar-capsnet", 6**0.5)])
+@pytest.mark.parametrize(
+    ("name", "unit"), [("capsnet", 1), ("ar-capsnet", 6**0.5), ("ar-capsnet-small", 6**0.5)]
+)
 @torch.no_grad()
 def test_one_element_moves_by_the_papers_offsets(name, unit):
     model, images = tiny(name), noise(1)

@@ -6,7 +6,14 @@ import torch
 from torchcaps import TorchcapsError
 from torchcaps.data import augment
 
-EVERYTHING = {"shift": 2, "rotation": 20.0, "scale": 0.2, "shear": 0.2, "flip": True}
+EVERYTHING = {
+    "shift": 2,
+    "rotation": 20.0,
+    "scale": 0.2,
+    "shear": 0.2,
+    "elastic": 1.0,
+    "flip": True,
+}
 
 
 def seeded(seed=0):
@@ -87,7 +94,18 @@ def test_no_pixel_is_read_back_from_the_device(amounts):
     assert augment(images, **amounts, generator=seeded()).device == images.device
 
 
-@pytest.mark.parametrize("amounts", [{"shift": -1}, {"shift": 0.1}, {"scale": 1}, {"shear": -1}])
+@pytest.mark.parametrize(
+    "amounts", [{"shift": -1}, {"shift": 0.1}, {"scale": 1}, {"shear": -1}, {"elastic": -1}]
+)
 def test_bad_amounts_are_refused(amounts):
     with pytest.raises(TorchcapsError, match=next(iter(amounts))):
         augment(torch.ones(1, 1, 4, 4), **amounts, generator=seeded())
+
+
+def test_elastic_bends_each_image_smoothly_by_its_amount():
+    ramp = torch.arange(33.0).expand(300, 1, 33, 33)
+    for images in (ramp, ramp.mT):
+        moved = (augment(images, elastic=2, generator=seeded()) - images)[..., 4:-4, 4:-4]
+        at_knots = moved[..., 4::8, 4::8]
+        assert 1.95 < at_knots.abs().max() <= 2.001 and at_knots.std((2, 3)).mean() > 1
+        assert max(moved.diff(dim=2).abs().max(), moved.diff(dim=3).abs().max()) < 1

@@ -9,6 +9,7 @@ DECODER = {"decoder_hidden": (4, 4), "channels": 2, "primary_size": 4, "capsule_
 SMALL = {
     "capsnet": DECODER | {"bias": True, "leaky": True},
     "ar-capsnet": DECODER | {"depth": 2, "dropout": 0.0},
+    "ar-capsnet-small": DECODER | {"dropout": 0.0},
     "cnn": {"hidden": 8, "dropout": 0.0},
 }
 

@@ -13,7 +13,12 @@ from torchcaps.data import load_data
 from torchcaps.models import list_models
 
 # Wide enough for the primary capsules to take the spectral form at a batch of 32.
-WIDE = {"capsnet": {"stem_channels": 96, "channels": 12}, "ar-capsnet": {}, "cnn": {}}
+WIDE = {
+    "capsnet": {"stem_channels": 96, "channels": 12},
+    "ar-capsnet": {},
+    "ar-capsnet-small": {"stem_channels": 32},
+    "cnn": {},
+}
 capsule_models = pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])
 
 

@@ -24,6 +24,12 @@ def test_the_networks_have_the_papers_parameters():
     assert count("ar-capsnet", (3, 32, 32), depth=4) == 9_566_336
 
 
+def test_the_small_network_stays_small():
+    assert count("ar-capsnet-small", decoder=False) == 432_384
+    assert count("ar-capsnet-small", (3, 224, 224), decoder=False) < 600_000
+    assert count("ar-capsnet-small", (1, 28, 280), 100, decoder=False) < 13_000_000
+
+
 @capsule_models
 @pytest.mark.parametrize("shape", [(1, 28, 28), (1, 36, 36), (1, 40, 40), (3, 24, 24), (3, 32, 32)])
 def test_nothing_is_adapted_on_the_papers_inputs(name, shape):
@@ -142,8 +148,8 @@ def test_a_trace_shows_the_same_forward_pass(name):
     model, images = narrow(name).eval(), torch.rand(2, 1, 28, 28)
     trace = model.trace(images)
     assert_close(trace.output.scores, model(images).scores)
-    assert len(trace.couplings) == {"capsnet": 1, "ar-capsnet": 3, "cnn": 0}[name]
-    if name == "ar-capsnet":
+    assert len(trace.couplings) == {"capsnet": 1, "cnn": 0}.get(name, 3)
+    if name.startswith("ar-"):
         assert_close(trace.features.tanh(), trace.output.capsules)
 
 

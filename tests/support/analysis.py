@@ -12,6 +12,7 @@ _CAPSULES = {"stem_channels": 3, "channels": 2, "primary_size": 4, "capsule_size
 _TINY = {
     "capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "ar-capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
+    "ar-capsnet-small": _CAPSULES | {"decoder_hidden": (16, 16)},
     "cnn": {"stem_channels": 4, "hidden": 24},
 }
 

@@ -6,6 +6,13 @@ _DECODER = {"decoder_hidden": (16, 16)}
 NARROW = {
     "capsnet": {"stem_channels": 8, "channels": 2, **_DECODER},
     "ar-capsnet": {"stem_channels": 8, "channels": 2, "primary_size": 4, "depth": 2, **_DECODER},
+    "ar-capsnet-small": {
+        "stem_channels": 4,
+        "channels": 2,
+        "primary_size": 4,
+        "depth": 2,
+        **_DECODER,
+    },
     "cnn": {"stem_channels": 4, "hidden": 16},
 }
 

@@ -16,21 +16,11 @@ from torchcaps import TorchcapsWarning, cli, load
 from torchcaps.training import train
 from torchcaps.training.learner import Learner
 
+_CAPSULES = {"channels": 2, "primary_size": 4, "capsule_size": 4, "decoder_hidden": [4, 4]}
 TINY = {
-    "capsnet": {
-        "stem_channels": 4,
-        "channels": 2,
-        "primary_size": 4,
-        "capsule_size": 4,
-        "decoder_hidden": [4, 4],
-    },
-    "ar-capsnet": {
-        "stem_channels": 4,
-        "channels": 2,
-        "primary_size": 4,
-        "capsule_size": 4,
-        "decoder_hidden": [4, 4],
-    },
+    "capsnet": {"stem_channels": 4, **_CAPSULES},
+    "ar-capsnet": {"stem_channels": 4, **_CAPSULES},
+    "ar-capsnet-small": {"stem_channels": 4, **_CAPSULES},
     "cnn": {"stem_channels": 2, "hidden": 16},
 }
 MODELS = list(TINY)

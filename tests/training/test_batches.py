@@ -3,7 +3,7 @@ import pytest
 import torch
 from support.runs import MODELS, TINY
 
-from torchcaps import create_model
+from torchcaps import create_model, ops
 from torchcaps.data import load_data
 from torchcaps.training import batches
 from torchcaps.training.batches import Batch, Batches, epoch_rows
@@ -71,10 +71,42 @@ def test_rare_classes_are_repeated():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_reads_nothing_back_from_the_device(name):
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_a_step_reads_nothing_back_from_the_device(name, optimizer):
     # The meta device holds no values: whatever would wait for an accelerator raises there.
     meta = torch.device("meta")
     model = create_model(name, (1, 12, 12), 3, **TINY[name])
-    learner = Learner(model, Recipe(average=0.9, clip_norm=1), 0, "float32", Processes(meta))
+    learner = Learner(
+        model, Recipe(optimizer=optimizer, average=0.9, clip_norm=1), 0, "float32", Processes(meta)
+    )
     images, labels = torch.empty(4, 1, 12, 12, device=meta), torch.zeros(4, device=meta).long()
     assert learner.step(Batch(images, labels, 4, 4), 0, 1e-3).device == meta
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    return load_data("multimnist:mnist-sample").train.subset(slice(6))
+
+
+def test_generated_images_are_new_in_each_epoch_and_their_targets_move_with_them(pairs):
+    recipe = Recipe(augmentation=Augmentation(shift=3, flip=True))
+    source = Batches(pairs, recipe, 0, Processes(CPU))
+    (first,), (again,), (second,) = (source.rest_of_epoch(step) for step in (0, 0, 1))
+    assert torch.equal(first.images, first.targets.sum(1).clamp(max=1))
+    assert first.labels.gather(1, first.objects).all()
+    torch.testing.assert_close(again, first)
+    assert sorted(first.objects.tolist()) != sorted(second.objects.tolist())
+    parts = [next(Batches(pairs, recipe, 0, Processes(CPU, r, 2)).rest_of_epoch(0)) for r in (0, 1)]
+    for field in ("images", "labels", "objects", "targets"):
+        assert torch.equal(torch.cat([getattr(p, field) for p in parts]), getattr(first, field))
+
+
+def test_each_object_is_reconstructed_from_its_own_capsule(pairs):
+    model = create_model("capsnet", (1, 36, 36), **TINY["capsnet"])
+    (batch,) = Batches(pairs, Recipe(), 0, Processes(CPU)).rest_of_epoch(0)
+    out = model(batch.images)
+    pictures = torch.stack([model.decode(out.capsules, each) for each in batch.objects.T], dim=1)
+    error = (pictures - batch.targets).square().sum()
+    expected = 6 * ops.margin_loss(out.scores, batch.labels) + 0.0005 * error
+    loss, _ = Learner(model, Recipe(), 0, "float32", Processes(CPU)).step(batch, 0, 1e-3)
+    torch.testing.assert_close(loss, expected)

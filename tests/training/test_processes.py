@@ -83,3 +83,11 @@ def test_two_processes_resume_after_one_is_stopped_or_killed(tmp_path):
     first, second = in_two_processes([*run, "--resume"], tmp_path)
     assert (first[0], second[0]) == (0, 0) and "after step 3" in first[1]
     assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
+def test_two_processes_agree_on_the_end_of_a_timed_run(tmp_path):
+    command = tiny_command(tmp_path / "run", save_bars(tmp_path / "bars.npz"), "ar-capsnet-small")
+    at = command.index("--epochs")
+    command[at : at + 2] = ["--minutes", "0.005", "--set", "optimizer=muon"]
+    assert [status for status, _ in in_two_processes(command, tmp_path)] == [0, 0]
+    assert read_run(tmp_path / "run").training["finished"]

@@ -1,5 +1,5 @@
 import math
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import pytest
@@ -7,7 +7,7 @@ import torch
 from support.runs import MODELS
 
 from torchcaps import TorchcapsError
-from torchcaps.training.optimization import learning_rate, make_optimizer, update_average
+from torchcaps.training.optimization import learning_rate, make_optimizers, update_average
 from torchcaps.training.recipe import Augmentation, Loss, Recipe, parse
 from torchcaps.training.recipe_files import read_recipe
 
@@ -18,7 +18,7 @@ def from_text(tmp_path, text, model="capsnet", **overrides):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("name", ["default", "paper"])
+@pytest.mark.parametrize("name", ["default", "digits", "paper"])
 def test_shipped_recipes_never_flip_and_survive_their_record(name, model):
     recipe = read_recipe(name, model, {}).fitted(1000)
     assert not recipe.augmentation.flip
@@ -56,7 +56,7 @@ def test_the_second_papers_schedule_and_optimiser():
     assert (recipe.epochs, recipe.batch_size, recipe.options) == (20, 100, {"dropout": 0.5})
     rates = [learning_rate(recipe, step, 540) for step in (0, 10_000, 26_999, 27_000)]
     assert rates == pytest.approx([1e-3, 5e-4, 1e-3 / 3.6999, 1e-3 / 3.7 / 2])
-    optimizer = make_optimizer(torch.nn.Linear(2, 2), recipe)
+    (optimizer,) = make_optimizers(torch.nn.Linear(2, 2), recipe)
     assert isinstance(optimizer, torch.optim.RMSprop)
     assert (optimizer.defaults["alpha"], optimizer.defaults["eps"]) == (0.9, 1e-8)
 
@@ -75,10 +75,22 @@ def test_schedules_span_the_run(schedule, expected):
     assert learning_rate(recipe, 0, 1) == 1
 
 
+def test_augmentation_fades_over_the_end_of_the_run_but_flips_go_on():
+    amounts = Augmentation(shift=2, rotation=10, scale=0.2, shear=0.4, elastic=1, flip=True)
+    whole = {key: value for key, value in asdict(amounts).items() if key != "fade"}
+    fading = replace(amounts, fade=0.5)
+    assert amounts.keywords(0.99) == fading.keywords(0.5) == whole
+    assert fading.keywords(0.75) == {key: value / 2 for key, value in whole.items()} | {
+        "flip": True
+    }
+
+
 def test_weight_decay_spares_biases():
     layer = torch.nn.Linear(2, 2)
     weight, bias = layer.weight.clone(), layer.bias.clone()
-    optimizer = make_optimizer(layer, Recipe(optimizer="adamw", learning_rate=1, weight_decay=0.5))
+    (optimizer,) = make_optimizers(
+        layer, Recipe(optimizer="adamw", learning_rate=1, weight_decay=0.5)
+    )
     layer.weight.grad, layer.bias.grad = torch.zeros(2, 2), torch.zeros(2)
     optimizer.step()
     assert torch.equal(layer.weight, weight / 2) and torch.equal(layer.bias, bias)
@@ -128,7 +140,7 @@ def test_a_file_builds_on_its_base_and_overrides_win(tmp_path):
         ("validation = 1", "below 1"),
         ("optimizer = 'sgd'", "one of adam, adamw, rmsprop"),
         ("loss = 3", "loss: expected a table"),
-        ("base = 'fast'", "neither a file nor one of default, paper"),
+        ("base = 'fast'", "neither a file nor one of default, digits, paper"),
         ("epochs = ", "not valid TOML"),
     ],
 )

@@ -51,6 +51,8 @@ def whole(tmp_path_factory):
         ("capsnet", {"precision": "float16"}),
         ("ar-capsnet", {"precision": "bfloat16", "settings": {"average": 0.9}}),
         ("ar-capsnet", {"recipe": "paper", "settings": {"augmentation.rotation": 20}}),
+        ("ar-capsnet-small", {"recipe": "digits"}),
+        ("cnn", {"precision": "float16", "settings": {"optimizer": "muon", "clip_norm": 1}}),
         ("cnn", {"settings": {"optimizer": "adamw", "weight_decay": 0.1}}),
     ],
     ids=str,

@@ -39,6 +39,13 @@ def test_figures_for_several_labels():
     assert (result["accuracy"], result["macro_f1"], result["micro_f1"]) == (0.5, 0.4, 2 / 3)
 
 
+def test_the_highest_scores_answer_for_as_many_labels_as_an_image_has():
+    scores = torch.tensor([[0.3, 0.2, 0.1]] * 4)
+    labels = torch.tensor([[1, 1, 0], [1, 0, 1], [0, 1, 0], [0, 0, 0]], dtype=torch.bool)
+    result = measure(scores, labels, "abc")
+    assert (result["top_k_accuracy"], result["top_k_recall"]) == (1 / 3, 3 / 5)
+
+
 def test_evaluation_counts_every_image_once_at_any_batch_size(run):
     data = {"test": bars(101, seed=1)}
     whole = evaluate(run, data, batch_size=101)

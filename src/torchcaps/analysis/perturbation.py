@@ -11,6 +11,7 @@ from torch import Tensor
 from torchcaps.analysis.inference import array, check_decoder, evaluating, for_model
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
+from torchcaps.models.ar_capsnet import AttentionClassifier
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
 
 
@@ -62,7 +63,8 @@ def perturb(
             raise TorchcapsError(f"label: expected a class index below {J}, received {label}")
         label = int(out.scores.argmax() if label is None else label)
         if offsets is None:
-            offsets = np.arange(-5, 6) / 20 * (math.sqrt(D) if model.name == "ar-capsnet" else 1)
+            longest = math.sqrt(D) if isinstance(model, AttentionClassifier) else 1
+            offsets = np.arange(-5, 6) / 20 * longest
         amounts = np.array(offsets, dtype=np.float64)
         if amounts.ndim != 1 or amounts.size == 0 or not np.isfinite(amounts).all():
             raise TorchcapsError(f"offsets: expected a row of numbers, received {offsets!r}")

@@ -22,7 +22,8 @@ def load(
     """Loads the model of a run folder, in evaluation mode.
 
     Args:
-        run: A folder written by `torchcaps train` or `save`.
+        run: A folder written by `torchcaps train` or `save`, or "ar-capsnet-small.mnist", which
+            ships with the package.
         device: Where to put the model; "auto" takes an accelerator if there is one.
         backend: "auto", "reference", "cpu" or "triton".
 

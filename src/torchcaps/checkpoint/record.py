@@ -1,5 +1,6 @@
 """What a run folder says about its model and its training."""
 
+import difflib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import torchcaps
 from torchcaps.checkpoint import files
+from torchcaps.checkpoint.shipped import SHIPPED, run_folder
 from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
@@ -60,11 +62,13 @@ def read_run(run: files.PathLike) -> Run:
 
 def read_record(run: files.PathLike) -> Run:
     """A run without its metrics, which a model can do without."""
-    folder = Path(run)
+    folder = run_folder(run)
     path = folder / files.RECORD
     if not path.is_file():
         if not folder.exists():
-            raise TorchcapsError(f"the run folder {folder} does not exist")
+            close = difflib.get_close_matches(str(folder), SHIPPED, n=1, cutoff=0.7)
+            hint = f": did you mean the shipped run {close[0]}?" if close else ""
+            raise TorchcapsError(f"the run folder {folder} does not exist{hint}")
         reason = f"it has no {files.RECORD}" if folder.is_dir() else "it is a file"
         raise TorchcapsError(f"{folder} is not a run folder: {reason}")
     record = _parse(path, files.read_text(path))

@@ -10,6 +10,7 @@ from torchcaps.checkpoint.device import choose_device
 from torchcaps.checkpoint.files import PathLike
 from torchcaps.checkpoint.model import load
 from torchcaps.checkpoint.record import read_record
+from torchcaps.checkpoint.shipped import SHIPPED, is_shipped
 from torchcaps.data import Preprocessing
 from torchcaps.data.messages import notice
 from torchcaps.data.readers import can_open
@@ -47,7 +48,10 @@ def opened(
 
 
 def own_data(run: PathLike | Classifier) -> str:
-    """The name or path of the data that a run was trained on."""
+    """The name or path of the data that a run was trained on, or of a shipped run's sample."""
+    if not isinstance(run, Classifier) and is_shipped(run):
+        notice("Data: %s; --data names any other.", SHIPPED[str(run)])
+        return SHIPPED[str(run)]
     trained_on = {} if isinstance(run, Classifier) else read_record(run).training.get("data")
     source = trained_on.get("source") if isinstance(trained_on, dict) else None
     if not isinstance(source, str):

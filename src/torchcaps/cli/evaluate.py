@@ -14,6 +14,8 @@ _OVERALL = {
     "mean_average_precision": "Mean average precision",
     "macro_f1": "Macro F1",
     "micro_f1": "Micro F1",
+    "top_k_accuracy": "Images whose k labels are their k highest scores",
+    "top_k_recall": "Labels among their image's k highest scores",
 }
 _MOST_COLUMNS = 26
 _MOST_CONFUSIONS = 15
@@ -34,7 +36,7 @@ def evaluate(
     """Score a run on the test split of some data, or on all of it if there is none.
 
     Args:
-        run: The run folder.
+        run: A run folder, or ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
         json: Print one JSON object.
         label_column: The heading of a table's labels.

@@ -29,7 +29,7 @@ def predict(
     """Label image files.
 
     Args:
-        run: The run folder.
+        run: A run folder, or ar-capsnet-small.mnist.
         images: Image files, and folders to search for them.
         json: Print a JSON object on a line for each image.
         csv: Write a table to this file; - is standard output.

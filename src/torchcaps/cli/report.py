@@ -27,9 +27,10 @@ def report(
     """Show what a run learned, in one HTML page that needs no server.
 
     Args:
-        run: A run folder.
+        run: A run folder, or ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
-        out: The page to write. By default RUN/report.html, or none with --json.
+        out: The page to write. By default RUN/report.html (RUN.html for shipped weights), or none
+            with --json.
         compare: Another run with the same classes, such as a CNN, to show beside this one.
         json: Print the figures as JSON.
         samples: The images on which robustness is measured; equivariance takes half as many.
@@ -42,8 +43,10 @@ def report(
     if is_later_process():
         return
     from torchcaps.analysis import make_report
+    from torchcaps.checkpoint.shipped import is_shipped
 
-    page = run / "report.html" if out is None and not json else out
+    usual = Path(f"{run}.html") if is_shipped(run) else run / "report.html"
+    page = usual if out is None and not json else out
     figures = make_report(
         run,
         data,

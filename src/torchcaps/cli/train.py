@@ -29,6 +29,7 @@ def train(
     overwrite: bool = False,
     recipe: Annotated[str, _RECIPE] = "default",
     epochs: Annotated[int | None, _RECIPE] = None,
+    minutes: Annotated[float | None, _RECIPE] = None,
     batch_size: Annotated[int | None, _RECIPE] = None,
     learning_rate: Annotated[float | None, _RECIPE, Parameter(alias="--lr")] = None,
     settings: Annotated[tuple[str, ...], _RECIPE, _PAIRS, Parameter(name="--set")] = (),
@@ -48,14 +49,16 @@ def train(
 
     Args:
         out: The run folder.
-        model: capsnet (the default), ar-capsnet or cnn.
-        data: A file or folder, or mnist-sample, mnist, fashion-mnist or cifar10.
+        model: capsnet (the default), ar-capsnet, ar-capsnet-small or cnn.
+        data: A file or folder; mnist-sample, mnist, fashion-mnist or cifar10; or multimnist or
+            generated-affnist, each with an optional :SOURCE of its digits.
         seed: Decides the first weights, the validation split and every later draw.
         init: A run to take the weights from; the data may have other classes.
         resume: Continue the run in --out. Repeat the rest of the command as it was.
         overwrite: Replace the run in --out.
-        recipe: default, paper or a TOML file.
+        recipe: default, digits, paper or a TOML file.
         epochs: In place of the recipe's.
+        minutes: Train for this long, in place of a number of epochs.
         batch_size: In place of the recipe's; over all processes together.
         learning_rate: In place of the recipe's.
         settings: Any key of the recipe, as KEY=VALUE: --set augmentation.flip=true. Repeatable.
@@ -89,6 +92,7 @@ def train(
             out=out,
             recipe=recipe,
             epochs=epochs,
+            minutes=minutes,
             batch_size=batch_size,
             learning_rate=learning_rate,
             settings=values.assignments("--set", settings),

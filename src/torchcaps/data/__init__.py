@@ -5,6 +5,15 @@ from torchcaps.data.listing import find_images
 from torchcaps.data.loading import load_data
 from torchcaps.data.pictures import read_image
 from torchcaps.data.preprocessing import Preprocessing
-from torchcaps.data.splits import Data, Split
+from torchcaps.data.splits import Data, Draw, Split
 
-__all__ = ["Data", "Preprocessing", "Split", "augment", "find_images", "load_data", "read_image"]
+__all__ = [
+    "Data",
+    "Draw",
+    "Preprocessing",
+    "Split",
+    "augment",
+    "find_images",
+    "load_data",
+    "read_image",
+]

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torchcaps.data.transfer import sent
 from torchcaps.errors import TorchcapsError
 
+_KNOTS = 5
+
 
 def augment(
     images: torch.Tensor,
@@ -14,6 +16,7 @@ def augment(
     rotation: float = 0.0,
     scale: float = 0.0,
     shear: float = 0.0,
+    elastic: float = 0.0,
     flip: bool = False,
     generator: torch.Generator,
 ) -> torch.Tensor:
@@ -28,6 +31,8 @@ def augment(
         rotation: The most degrees to turn by, either way.
         scale: Each axis is stretched by a factor between 1 − scale and 1 + scale.
         shear: The most by which a row slides for each row of distance from the centre.
+        elastic: Bends the image smoothly, by moving each point of a 5×5 grid by up to this many
+            pixels along each axis.
         flip: Whether to mirror half of the images left to right.
         generator: A CPU generator, so that one seed gives the same draws on every device.
 
@@ -39,18 +44,19 @@ def augment(
     """
     if images.ndim != 4:
         raise TorchcapsError(f"images must be [B,C,H,W], not {list(images.shape)}")
-    if not (shift >= 0 and shift % 1 == 0 and rotation >= 0 and shear >= 0 and 0 <= scale < 1):
+    amounts = (shift, rotation, scale, shear, elastic)
+    if not (all(amount >= 0 for amount in amounts) and shift % 1 == 0 and scale < 1):
         raise TorchcapsError(
             "shift must be a whole number, scale below 1 and no amount negative; got "
-            f"shift={shift}, rotation={rotation}, scale={scale}, shear={shear}"
+            f"shift={shift}, rotation={rotation}, scale={scale}, shear={shear}, elastic={elastic}"
         )
     if len(images) == 0:
         return images
     if flip:
         mirrored = torch.rand(len(images), 1, 1, 1, generator=generator, device="cpu") < 0.5
         images = torch.where(sent(mirrored, images.device), images.flip(-1), images)
-    if rotation or scale or shear:
-        return _warp(images, int(shift), rotation, scale, shear, generator)
+    if rotation or scale or shear or elastic:
+        return _warp(images, int(shift), rotation, scale, shear, elastic, generator)
     return _shift(images, int(shift), generator) if shift else images
 
 
@@ -68,6 +74,7 @@ def _warp(
     rotation: float,
     scale: float,
     shear: float,
+    elastic: float,
     generator: torch.Generator,
 ) -> torch.Tensor:
     count, _, height, width = images.shape
@@ -81,8 +88,18 @@ def _warp(
     y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2 - down
     x, y = angle.cos() * x + angle.sin() * y, angle.cos() * y - angle.sin() * x
     x, y = (x - slant * shear * y) / (1 + wide * scale), y / (1 + tall * scale)
+    if elastic:
+        knots = 2 * torch.rand(count, 2, _KNOTS, _KNOTS, generator=generator, device="cpu") - 1
+        bend = sent(_spread(height).T @ (knots * elastic) @ _spread(width), images.device)
+        x, y = x + bend[:, 0], y + bend[:, 1]
 
     precise = torch.promote_types(images.dtype, torch.float32)
     grid = torch.stack([x * (2 / width), y * (2 / height)], dim=-1).to(precise)
     warped = F.grid_sample(images.to(precise), grid, padding_mode="border", align_corners=False)
     return warped.to(images.dtype)
+
+
+def _spread(size: int) -> torch.Tensor:
+    """[knots, size]: cubic interpolation along one axis, far cheaper as a matrix product."""
+    units = torch.eye(_KNOTS, device="cpu")[None, :, None]
+    return F.interpolate(units, (1, size), mode="bicubic", align_corners=True)[0, :, 0]

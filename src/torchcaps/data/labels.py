@@ -142,7 +142,7 @@ def encode(
     labels: Labels, classes: Sequence[str], multi_label: bool, where: Callable[[int], str]
 ) -> np.ndarray:
     """Labels as indices [N] into `classes`, or as a table [N,J], matched by name."""
-    places = _places(labels.names, classes)
+    places = class_places(labels.names, classes)
     values = labels.values
     for code in np.flatnonzero(places < 0):
         rows = np.flatnonzero(values[:, code] if labels.several else values == code)
@@ -167,7 +167,7 @@ def encode(
     return table.argmax(axis=1)
 
 
-def _places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
     """Each name's class, or −1: spelled exactly, or else the only one like `Cat` or `07`."""
     exact = {clean_name(name): place for place, name in enumerate(classes)}
     loose = defaultdict(list)

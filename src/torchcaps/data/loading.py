@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from torchcaps.data import labels as labelling
+from torchcaps.data.fitting import fit_image
 from torchcaps.data.listing import SPLITS
 from torchcaps.data.messages import notice, some, warn
-from torchcaps.data.parts import Hints, Part, rows_per_chunk
-from torchcaps.data.pixels import BYTE, UNIT, Range, range_for_training
+from torchcaps.data.parts import Drawing, Hints, Layers, Part, rows_per_chunk
+from torchcaps.data.pixels import BYTE, UNIT, Range, as_unit, range_for_training
 from torchcaps.data.preprocessing import Preprocessing, common_background
 from torchcaps.data.readers import describe, open_source
 from torchcaps.data.splits import Data, Split
@@ -42,6 +43,8 @@ def load_data(
         source: A path; `"mnist-sample"`, `"mnist"`, `"fashion-mnist"` or `"cifar10"`; a pair
             (images, labels); a torch `Dataset` of (image, label); a `Data`; or a dict of these
             with the keys `train`, `validation` and `test`. An existing path wins over a name.
+            `"multimnist"` and `"generated-affnist"` are made from MNIST, or from the copy that
+            follows a colon, as in `"multimnist:mnist-sample"`.
         class_names: A run's classes. Labels are matched to them by name.
         preprocessing: A run's preprocessing, in place of the next three arguments.
         image_size: A side, or (height, width). By default that of the training images, shrunk to
@@ -180,7 +183,25 @@ def _split(
         lambda: labelling.encode(part().labels, classes, multi_label, part().where),
         lambda rows: images()[rows],
         lambda index: part().name(index),
+        lambda: _drawing(part(), classes, settings),
     )
+
+
+def _drawing(part: Part, classes: tuple[str, ...], settings: Preprocessing) -> Drawing | None:
+    """A generated part's fresh draws, with the classes and the shape of its stored images."""
+    if (draw := part.draw) is None:
+        return None
+    places = labelling.class_places(part.labels.names, classes)
+
+    def converted(rows: np.ndarray, seed: int) -> Layers:
+        images, objects = draw(rows, seed)
+        if images.shape[2:] != settings.shape:
+            flat = images.reshape(-1, *images.shape[2:])
+            fitted = [fit_image(each, settings.shape, settings.fit, part.title) for each in flat]
+            images = np.array(fitted).reshape(*objects.shape, *settings.shape)
+        return Layers(as_unit(images), places[objects])
+
+    return converted
 
 
 def _background(split: Split, settings: Preprocessing) -> str | None:

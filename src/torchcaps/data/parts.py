@@ -51,6 +51,16 @@ class Survey(NamedTuple):
     seen: Range | None
 
 
+class Layers(NamedTuple):
+    """Generated images, each as the P objects whose clipped sum it is."""
+
+    images: np.ndarray  # [B, P, C, H, W]
+    classes: np.ndarray  # [B, P]
+
+
+Drawing = Callable[[np.ndarray, int], Layers]  # from rows and a seed
+
+
 @dataclass
 class Part:
     """One split of a source.
@@ -60,6 +70,7 @@ class Part:
         name: The short name of an image: its file, or its row.
         files: What the pixels are read from, if that is files: a cache is valid while they last.
         place: Where an image is listed, if its title and name do not say.
+        draw: In a generated set, makes rows anew; their classes index the labels' names.
     """
 
     title: str
@@ -67,6 +78,7 @@ class Part:
     name: Callable[[int], str]
     files: Sequence[Path]
     place: Callable[[int], str] | None = field(default=None, kw_only=True)
+    draw: Drawing | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.labels.values)

@@ -5,17 +5,33 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchcaps.data.parts import rows_per_chunk
+from torchcaps.data.parts import Drawing, rows_per_chunk
 from torchcaps.data.pixels import Shape, as_array, as_unit
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.errors import TorchcapsError
 
 Indices = torch.Tensor | np.ndarray | slice | Sequence[int]
+
+
+class Draw(NamedTuple):
+    """Images to train on, from `Split.draw`.
+
+    Attributes:
+        images: Float32 [B,C,H,W] in 0..1.
+        labels: As in `Split.labels`.
+        objects: The class of each of an image's P objects [B,P], where it is made of several.
+        targets: Each of those objects alone [B,P,C,H,W].
+    """
+
+    images: torch.Tensor
+    labels: torch.Tensor
+    objects: torch.Tensor | None = None
+    targets: torch.Tensor | None = None
 
 
 class Split:
@@ -34,9 +50,11 @@ class Split:
         labels: Callable[[], np.ndarray],
         stored: Callable[[np.ndarray], np.ndarray],
         name: Callable[[int], str],
+        drawing: Callable[[], Drawing | None] = lambda: None,
     ) -> None:
         # Functions, so that a split that nobody reads is never decoded.
         self._shape, self._labels, self._stored, self._name = shape, cache(labels), stored, name
+        self._drawing = cache(drawing)
 
     def __len__(self) -> int:
         return len(self._labels())
@@ -53,6 +71,30 @@ class Split:
         """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1."""
         return torch.from_numpy(as_unit(self._stored(self._rows(indices))))
 
+    @property
+    def is_generated(self) -> bool:
+        """Whether `draw` makes new images."""
+        return self._drawing() is not None
+
+    def draw(self, indices: Indices, *, seed: int) -> Draw:
+        """The chosen images with their labels; in a generated set, made anew from their digits.
+
+        Examples:
+            >>> from torchcaps.data import load_data
+            >>> drawn = load_data("multimnist:mnist-sample").train.draw(slice(8), seed=0)
+            >>> tuple(drawn.labels.shape), tuple(drawn.objects.shape), tuple(drawn.targets.shape)
+            ((8, 10), (8, 2), (8, 2, 1, 36, 36))
+        """
+        rows, drawing = self._rows(indices), self._drawing()
+        if drawing is None:
+            return Draw(self.images(rows), self.labels[rows])
+        targets, objects = map(torch.from_numpy, drawing(rows, seed))
+        labels = objects[:, 0]
+        if self.labels.dim() == 2:
+            labels = torch.zeros_like(self.labels[rows]).scatter_(1, objects, True)
+        drawn = Draw(targets.sum(1).clamp_(max=1), labels)
+        return drawn if objects.shape[1] == 1 else drawn._replace(objects=objects, targets=targets)
+
     def name(self, index: int) -> str:
         """An image's file, or its place in a table or an array."""
         return self._name(range(len(self))[operator.index(index)])
@@ -60,11 +102,17 @@ class Split:
     def subset(self, indices: Indices) -> "Split":
         """The chosen images as a split of their own, sharing this one's storage."""
         rows = self._rows(indices)
+
+        def drawing() -> Drawing | None:
+            whole = self._drawing()
+            return whole and (lambda chosen, seed: whole(rows[chosen], seed))
+
         return Split(
             self._shape,
             lambda: self._labels()[rows],
             lambda chosen: self._stored(rows[chosen]),
             lambda index: self._name(int(rows[index])),
+            drawing,
         )
 
     def batches(self, batch_size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

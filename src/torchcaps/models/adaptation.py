@@ -17,10 +17,20 @@ def absent_weight(num_classes: int) -> float:
     return 0.5 * min(1.0, 9 / max(num_classes - 1, 1))
 
 
+def stem_notes(
+    stride: int | None, padding: tuple[int, int] | None = None, *, usual_stride: int = 1
+) -> list[str]:
+    """Sentences on the adaptations of the first convolution."""
+    notes = [f"the first convolution has stride {stride}"] * (stride != usual_stride)
+    if padding and any(padding):
+        notes.append("images get {} blank rows and {} blank columns at each edge".format(*padding))
+    return notes
+
+
 def shared_notes(
     input_shape: tuple[int, int, int], size: tuple[int, int] | None, weight: float | None
 ) -> list[str]:
-    """Sentences on the adaptations that both networks make."""
+    """Sentences on the adaptations that all capsule networks make."""
     notes = []
     if size is not None and size != input_shape[1:]:
         notes.append(f"the decoder draws {size[0]}×{size[1]} pixels")

@@ -17,11 +17,11 @@ from torchcaps.nn import (
     MaskedDecoder,
     PrimaryCapsules,
 )
-from torchcaps.nn.convolution import NormalisedConvolution
+from torchcaps.nn.convolution import Convolution, NormalisedConvolution
 from torchcaps.nn.window import Window
 
 _MOST_POSITIONS = 40 * 40  # The paper's largest input.
-_MOST_CLASS_WEIGHTS = 12_000_000
+MOST_CLASS_WEIGHTS = 12_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,51 +57,42 @@ class ARCapsNetConfig(Config):
         for_each_position = self.channels * self.num_classes * self.capsule_size**2
         while True:
             positions = math.prod(math.ceil(side / (4 * stride)) for side in size)
-            if positions <= 4 or positions * for_each_position <= _MOST_CLASS_WEIGHTS:
+            if positions <= 4 or positions * for_each_position <= MOST_CLASS_WEIGHTS:
                 return stride
             stride += 1
 
     def adaptations(self) -> list[str]:
-        notes = [f"the first convolution has stride {self.stem_stride}"] * (self.stem_stride != 1)
+        notes = adaptation.stem_notes(self.stem_stride)
         size = self.reconstruction_size if self.decoder else None
         return notes + adaptation.shared_notes(self.input_shape, size, self.absent_weight)
 
 
-class ARCapsNet(CapsuleClassifier):
+class AttentionClassifier(CapsuleClassifier):
     """A stem, primary capsules, and capsule layers connected by attention routing."""
 
-    name = "ar-capsnet"
+    stem: nn.Sequential
+    primary: PrimaryCapsules
 
-    def __init__(self, config: ARCapsNetConfig) -> None:
-        config = config.resolved()
-        super().__init__(config)
+    def _add_capsule_layers(self, config: ARCapsNetConfig, *, first_stride: int) -> None:
+        """Builds all that follows the stem and the primary convolution."""
         assert config.reconstruction_size is not None and config.absent_weight is not None
-        colours, width, stride = (
-            config.input_shape[0],
-            config.stem_channels,
-            config.stem_stride or 1,
-        )
         M, K, D = config.channels, config.primary_size, config.capsule_size
-        first = Window.of(2, stride + 2, stride, "same")
-        self.stem = nn.Sequential(
-            NormalisedConvolution(colours, width, first),
-            NormalisedConvolution(width, width, Window.of(2, 3, 1, "same")),
-        )
-        self.primary = PrimaryCapsules(
-            width, M, K, kernel_size=3, padding="same", activation="relu"
-        )
         self.primary_activation = CapsuleActivation(M, K)
-        size = self.primary.output_size(first.output_size(config.input_shape[1:]))
+        size: tuple[int, ...] = config.input_shape[1:]
+        for module in self.modules():
+            if isinstance(module, Convolution):
+                size = module.window.output_size(size)
         self.layers = nn.ModuleList()
         for index in range(config.depth):
+            stride = 1 if index else first_stride
             layer = ConvAttentionCapsules(
-                M, K, M, D, stride=1 if index else 2, dropout=config.dropout, residual=index > 0
+                M, K, M, D, stride=stride, dropout=config.dropout, residual=index > 0
             )
             self.layers.append(layer)
             size, K = layer.output_size(size), D
         J = config.num_classes
         self.classes = FullAttentionCapsules(M, K, J, D, map_size=size, dropout=config.dropout)
-        picture = (colours, *config.reconstruction_size)
+        picture = (config.input_shape[0], *config.reconstruction_size)
         self.decoder = (
             MaskedDecoder(J, D, picture, hidden=config.decoder_hidden) if config.decoder else None
         )
@@ -129,3 +120,24 @@ class ARCapsNet(CapsuleClassifier):
         last = self.classes._trace(u)
         output = self._output(last.capsules.flatten(1, -2))
         return Trace(output, last.preactivation.flatten(1, -2), (*couplings, last.couplings))
+
+
+class ARCapsNet(AttentionClassifier):
+    """The paper's network."""
+
+    name = "ar-capsnet"
+
+    def __init__(self, config: ARCapsNetConfig) -> None:
+        config = config.resolved()
+        super().__init__(config)
+        width, stride = config.stem_channels, config.stem_stride or 1
+        first = Window.of(2, stride + 2, stride, "same")
+        self.stem = nn.Sequential(
+            NormalisedConvolution(config.input_shape[0], width, first),
+            NormalisedConvolution(width, width, Window.of(2, 3, 1, "same")),
+        )
+        M, K = config.channels, config.primary_size
+        self.primary = PrimaryCapsules(
+            width, M, K, kernel_size=3, padding="same", activation="relu"
+        )
+        self._add_capsule_layers(config, first_stride=2)

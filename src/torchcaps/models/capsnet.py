@@ -88,15 +88,7 @@ class CapsNetConfig(Config):
         return Window.of(2, _KERNEL, 2, "valid").output_size(features)
 
     def adaptations(self) -> list[str]:
-        notes = []
-        if self.stem_stride != 1:
-            notes.append(f"the first convolution has stride {self.stem_stride}")
-        if self.stem_padding and any(self.stem_padding):
-            notes.append(
-                "images get {} blank rows and {} blank columns at each edge".format(
-                    *self.stem_padding
-                )
-            )
+        notes = adaptation.stem_notes(self.stem_stride, self.stem_padding)
         if self.shared:
             notes.append("the routing matrices are shared over positions")
         size = self.reconstruction_size if self.decoder else None

@@ -6,6 +6,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from torchcaps.models import adaptation
 from torchcaps.models.base import Classifier
 from torchcaps.models.config import Config
 from torchcaps.models.output import Output, Trace
@@ -31,7 +32,7 @@ class CNNConfig(Config):
         return replace(self, stem_stride=self.stem_stride or stride)
 
     def adaptations(self) -> list[str]:
-        return [f"the first convolution has stride {self.stem_stride}"] * (self.stem_stride != 1)
+        return adaptation.stem_notes(self.stem_stride)
 
 
 class CNN(Classifier):

@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 from torchcaps.errors import TorchcapsError
 from torchcaps.models.ar_capsnet import ARCapsNet, ARCapsNetConfig
+from torchcaps.models.ar_capsnet_small import ARCapsNetSmall, ARCapsNetSmallConfig
 from torchcaps.models.base import Classifier
 from torchcaps.models.capsnet import CapsNet, CapsNetConfig
 from torchcaps.models.cnn import CNN, CNNConfig
@@ -19,6 +20,7 @@ from torchcaps.ops.backends import Backend
 _MODELS: dict[str, tuple[Callable[[Any], Classifier], type[Config]]] = {
     CapsNet.name: (CapsNet, CapsNetConfig),
     ARCapsNet.name: (ARCapsNet, ARCapsNetConfig),
+    ARCapsNetSmall.name: (ARCapsNetSmall, ARCapsNetSmallConfig),
     CNN.name: (CNN, CNNConfig),
 }
 
@@ -54,7 +56,7 @@ def create_model(
     `model.config.adaptations()` says how.
 
     Args:
-        name: "capsnet", "ar-capsnet" or "cnn".
+        name: "capsnet", "ar-capsnet", "ar-capsnet-small" or "cnn".
         input_shape: (C, H, W).
         num_classes: J.
         backend: "auto", "reference", "cpu" or "triton".

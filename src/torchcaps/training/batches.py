@@ -1,14 +1,14 @@
 """The training images of each step."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchcaps.data import Split, augment
+from torchcaps.data import Draw, Split, augment
 from torchcaps.data.transfer import sent
 from torchcaps.training import seeds
 from torchcaps.training.processes import Processes
@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     labels: Tensor
     counted: int  # Those that count: 0 if this process only has a stand-in.
     total: int  # Over all processes.
+    objects: Tensor | None = None  # As in `Draw`.
+    targets: Tensor | None = None
 
 
 def epoch_rows(labels: Tensor, balance: float) -> Tensor:
@@ -48,7 +50,7 @@ class Batches:
 
     def __init__(self, split: Split, recipe: Recipe, seed: int, processes: Processes) -> None:
         self._split, self._seed, self._processes = split, seed, processes
-        self._augmentation = asdict(recipe.augmentation)
+        self._augmentation = recipe.augmentation
         self._rows = epoch_rows(split.labels, recipe.balance)
         self.images_per_epoch = len(self._rows)
         self.steps_per_epoch = math.ceil(self.images_per_epoch / recipe.batch_size)
@@ -57,7 +59,7 @@ class Batches:
 
     def _copy_to_device(self) -> Tensor | None:
         shape = (len(self._split), *self._split.images(slice(0)).shape[1:])
-        if not fits_on(self._processes.device, 4 * math.prod(shape)):
+        if self._split.is_generated or not fits_on(self._processes.device, 4 * math.prod(shape)):
             return None
         images = torch.empty(shape, device=self._processes.device, dtype=torch.float32)
         step = math.ceil(_CHUNK_VALUES / math.prod(shape[1:]))
@@ -65,8 +67,8 @@ class Batches:
             images[start : start + step] = self._split.images(slice(start, start + step))
         return images
 
-    def rest_of_epoch(self, step: int) -> Iterator[Batch]:
-        """The batches from this step of the run to the end of its epoch."""
+    def rest_of_epoch(self, step: int, done: Callable[[], float] = lambda: 0.0) -> Iterator[Batch]:
+        """The batches from this step to the end of its epoch; `done` gives the run's share."""
         epoch, first = divmod(step, self.steps_per_epoch)
         shuffle = seeds.generator(self._seed, "order", epoch)
         order = self._rows[torch.randperm(len(self._rows), generator=shuffle)]
@@ -75,12 +77,21 @@ class Batches:
         on_device = sent(order, self._processes.device).tensor_split(self.steps_per_epoch)
         for index in range(first, self.steps_per_epoch):
             generator = seeds.generator(self._seed, "augmentation", epoch, index)
-            yield self._batch(on_host[index], on_device[index], generator)
+            vary = partial(augment, **self._augmentation.keywords(done()), generator=generator)
+            if self._split.is_generated:
+                seed = seeds.derived(self._seed, "generation", epoch, index)
+                yield self._generated(self._split.draw(on_host[index], seed=seed), vary)
+            else:
+                yield self._stored(on_host[index], on_device[index], vary)
 
-    def _batch(self, on_host: Tensor, rows: Tensor, generator: torch.Generator) -> Batch:
-        mine = self._processes.share(len(rows))
+    def _share(self, total: int) -> tuple[slice, int]:
+        """This process's images and their number. Every process must take part in every step."""
+        mine = self._processes.share(total)
         count = mine.stop - mine.start
-        mine = mine if count else slice(0, 1)  # Every process must take part in every step.
+        return mine if count else slice(0, 1), count
+
+    def _stored(self, on_host: Tensor, rows: Tensor, vary: Callable[[Tensor], Tensor]) -> Batch:
+        mine, count = self._share(len(rows))
         if self._resident is None:
             images = sent(self._split.images(on_host[mine]), rows.device)
         else:
@@ -89,5 +100,16 @@ class Batches:
             whole = images.new_zeros(len(rows), *images.shape[1:])
             whole[mine] = images
             images = whole
-        images = augment(images, **self._augmentation, generator=generator)[mine]
-        return Batch(images, self._labels[rows[mine]], count, len(rows))
+        return Batch(vary(images)[mine], self._labels[rows[mine]], count, len(rows))
+
+    def _generated(self, drawn: Draw, vary: Callable[[Tensor], Tensor]) -> Batch:
+        device, total = self._processes.device, len(drawn.images)
+        mine, count = self._share(total)
+        labels = sent(drawn.labels[mine], device)
+        if drawn.objects is None or drawn.targets is None:
+            return Batch(vary(sent(drawn.images, device))[mine], labels, count, total)
+        # As further channels of their image, the targets move with it.
+        stack = sent(torch.cat([drawn.images[:, None], drawn.targets], dim=1), device)
+        moved = vary(stack.flatten(1, 2)).reshape(stack.shape)[mine]
+        objects = sent(drawn.objects[mine], device)
+        return Batch(moved[:, 0], labels, count, total, objects, moved[:, 1:])

@@ -45,7 +45,8 @@ def evaluate(
         `may_include_training_images`, and under `classes` each name's `precision`, `recall`, `f1`
         and `count`. With one label for each image, also `balanced_accuracy` (the mean recall) and
         `confusion_matrix` (a row for each true class). With several, `mean_average_precision`,
-        `macro_f1` and `micro_f1`, and `accuracy` counts the images whose every label is right.
+        `macro_f1` and `micro_f1`, and `accuracy` counts the images whose every label is right;
+        `top_k_accuracy` and `top_k_recall` take an image's k highest scores for its k labels.
 
     Examples:
         >>> from torchcaps import create_model

@@ -24,6 +24,7 @@ class Position:
     """How far a training has come. The sums are over the epoch so far."""
 
     step: int = 0
+    spent: float = 0.0  # The share of a timed run's minutes, as all processes last agreed on it.
     metrics: list[dict[str, Any]] = field(default_factory=list)
     images: int = 0
     loss: float = 0.0

@@ -14,7 +14,7 @@ from torchcaps.models import Classifier, capsule_loss
 from torchcaps.training import seeds
 from torchcaps.training.batches import Batch
 from torchcaps.training.metrics import correct
-from torchcaps.training.optimization import make_optimizer, update_average
+from torchcaps.training.optimization import make_optimizers, update_average
 from torchcaps.training.precision import computing_in
 from torchcaps.training.processes import Processes
 from torchcaps.training.recipe import Recipe
@@ -35,26 +35,30 @@ class Learner:
         self.result = copy.deepcopy(model).requires_grad_(False) if recipe.average else model
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=precision == "float16")
         self._wrapped = processes.wrapped(model)
-        self._optimizer = make_optimizer(model, recipe)
+        self._optimizers = make_optimizers(model, recipe)
         self._loss_keywords = asdict(recipe.loss)
 
     def step(self, batch: Batch, step: int, rate: float) -> Tensor:
         """Learns from a batch. Returns its summed loss and its number right, unread."""
         device = self.processes.device
         seeds.seed_defaults(device, self._seed, "dropout", step, self.processes.rank)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
         with computing_in(self.precision, device):
-            out = self._wrapped(batch.images, batch.labels)
-            loss = capsule_loss(out, batch.images, batch.labels, **self._loss_keywords)
+            out = self._wrapped(batch.images, batch.labels, objects=batch.objects)
+            loss = capsule_loss(
+                out, batch.images, batch.labels, targets=batch.targets, **self._loss_keywords
+            )
         # Gradients are averaged over processes, whose parts of the batch may differ in size.
         self.scaler.scale(loss * (batch.counted * self.processes.size / batch.total)).backward()
         if self.recipe.clip_norm:
-            self.scaler.unscale_(self._optimizer)
+            for optimizer in self._optimizers:
+                self.scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm)
-        self.scaler.step(self._optimizer)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
         self.scaler.update()
-        self._optimizer.zero_grad()
         if self.recipe.average:
             average, current = self.result.state_dict(), self.model.state_dict()
             update_average(average, current, self.recipe.average, step)
@@ -79,8 +83,9 @@ class Learner:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         if self.recipe.average:
             tensors |= {f"average/{name}": t for name, t in self.result.state_dict().items()}
+        states = {p: state for each in self._optimizers for p, state in each.state.items()}
         for name, parameter in self.model.named_parameters():
-            state = self._optimizer.state.get(parameter, {})
+            state = states.get(parameter, {})
             tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
         return tensors
 
@@ -89,9 +94,15 @@ class Learner:
         load_weights(self.model, _under("model/", tensors), source)
         if self.recipe.average:
             load_weights(self.result, _under("average/", tensors), source)
+        for optimizer in self._optimizers:
+            self._restore_optimizer(optimizer, tensors, source)
+
+    def _restore_optimizer(
+        self, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor], source: Path
+    ) -> None:
         names = {parameter: name for name, parameter in self.model.named_parameters()}
-        saved = self._optimizer.state_dict()
-        parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
+        saved = optimizer.state_dict()
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
         for index, parameter in enumerate(parameters):
             state = _under(f"optimizer/{names[parameter]}/", tensors)
             if any(key != "step" and t.shape != parameter.shape for key, t in state.items()):
@@ -101,7 +112,7 @@ class Learner:
                 key: tensor.clone() if key == "step" else torch.empty_like(parameter).copy_(tensor)
                 for key, tensor in state.items()
             }
-        self._optimizer.load_state_dict(saved)
+        optimizer.load_state_dict(saved)
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ class Loop:
     def __init__(self, learner: Learner, data: Data, batches: Batches, keeper: Keeper) -> None:
         self._learner, self._data, self._batches, self._keeper = learner, data, batches, keeper
         self._recipe, self._processes = learner.recipe, learner.processes
-        self._epochs = self._recipe.epochs or 0
+        self._steps = (self._recipe.epochs or 0) * batches.steps_per_epoch  # 0 in a timed run.
         self._warned = False
         self.position = keeper.restore()
 
@@ -47,17 +47,22 @@ class Loop:
     def _epoch(self) -> int:
         return len(self.position.metrics) + 1
 
+    def _done(self) -> float:
+        """The share of the run that is done."""
+        return self.position.step / self._steps if self._steps else self.position.spent
+
     def run(self, progress: bool, finish: Callable[[], None]) -> None:
         """Trains, then calls `finish`. On Ctrl-C or SIGTERM, saves and passes the signal on."""
         size, shown = self._batches.images_per_epoch, progress and self._processes.is_first
+        epochs = self._recipe.epochs
         done = (self._epoch - 1) * size + self.position.images
         self._keeper.save_metrics(self.position)
         with (
             deferred_signals() as signalled,
-            ProgressBar("Training", self._epochs * size, done=done, shown=shown) as bar,
+            ProgressBar("Training", (epochs or 1) * size, done=done, shown=shown) as bar,
         ):
-            while self._epoch <= self._epochs:
-                bar.title = f"Epoch {self._epoch}/{self._epochs}"
+            while self._done() < 1 or self.position.images:
+                bar.title = f"Epoch {self._epoch}" + (f"/{epochs}" if epochs else "")
                 self._clock = time.perf_counter()
                 if not self._train_epoch(bar, signalled):
                     break
@@ -70,14 +75,14 @@ class Loop:
     def _train_epoch(self, bar: ProgressBar, signalled: Callable[[], bool]) -> bool:
         """Takes the epoch's remaining steps, and says whether to go on."""
         position, steps = self.position, self._batches.steps_per_epoch
-        if position.step == self._epoch * steps:  # Saved between the last step and validation.
-            return True
+        if position.step == self._epoch * steps or self._done() >= 1:
+            return True  # It was saved between the last step and validation.
         device = self._processes.device
         every = steps_between_reads(device)
         sums = torch.zeros(2, device=device)
-        for batch in self._batches.rest_of_epoch(position.step):
+        for batch in self._batches.rest_of_epoch(position.step, self._done):
             started = time.perf_counter()
-            rate = learning_rate(self._recipe, position.step, steps)
+            rate = learning_rate(self._recipe, position.step, steps, position.spent)
             sums += self._learner.step(batch, position.step, rate)
             position.step += 1
             position.images += batch.total
@@ -85,25 +90,35 @@ class Loop:
             if position.step % every == 0 or position.step % steps == 0:
                 stop, due = self._read(sums, signalled())
             position.step_seconds += time.perf_counter() - started
-            bar.advance(batch.total)
+            bar.advance(batch.total, share=position.spent)
             if stop or (due and position.step % steps):
                 self._check_weights()
                 self._count_time()
                 self._keeper.save(position)
             if stop:
                 return False
+            if self._done() >= 1:
+                break
         return True
 
     def _read(self, sums: torch.Tensor, signalled: bool) -> tuple[bool, bool]:
-        """Empties the sums into the position. All processes agree whether to stop and to save."""
-        wishes = sent(torch.tensor([float(signalled), float(self._keeper.is_due())]), sums.device)
-        loss, right, stop, due = self._processes.summed(torch.cat([sums, wishes])).tolist()
+        """Empties the sums into the position. All processes agree on time, stopping and saving."""
+        own = torch.tensor([float(signalled), float(self._keeper.is_due()), self._spent()])
+        summed = self._processes.summed(torch.cat([sums, sent(own, sums.device)]))
+        loss, right, stop, due, self.position.spent = summed.tolist()
         sums.zero_()
         if not math.isfinite(loss):
             self._diverged()
         self.position.loss += loss
         self.position.right += right
         return bool(stop), bool(due)
+
+    def _spent(self) -> float:
+        """The share of a timed run's minutes that has passed on the first process's clock."""
+        if not (self._recipe.minutes and self._processes.is_first):
+            return 0.0
+        earlier = sum(line["seconds"] for line in self.position.metrics) + self.position.seconds
+        return min(1.0, (earlier + time.perf_counter() - self._clock) / (60 * self._recipe.minutes))
 
     def _end_epoch(self, bar: ProgressBar) -> None:
         self._check_weights()
@@ -113,8 +128,8 @@ class Loop:
         self._count_time()
         epoch, ended = self._epoch, self.position
         line = self._line(verdict)
-        self.position = Position(step=ended.step, metrics=[*ended.metrics, line])
-        last = epoch == self._epochs
+        self.position = Position(step=ended.step, spent=ended.spent, metrics=[*ended.metrics, line])
+        last = self._done() >= 1
         due = self._processes.on_first(lambda: self._keeper.is_due(epoch_ended=True))
         if self.kept_epoch == epoch:
             self._keeper.keep(epoch, copy=not (last or due))
@@ -137,7 +152,7 @@ class Loop:
             "train_count": position.images,
             **verdict.figures,
             "collapsed": verdict.collapse is not None,
-            "learning_rate": learning_rate(self._recipe, position.step - 1, steps),
+            "learning_rate": learning_rate(self._recipe, position.step - 1, steps, position.spent),
             "world_size": self._processes.size,
             **_timing(position, position.seconds),
         }

@@ -44,7 +44,19 @@ def _multi_label(scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[s
         "mean_average_precision": _mean(each["average_precision"] for each in classes),
         "macro_f1": _mean(each["f1"] for each in classes),
         "micro_f1": _ratio(2 * int(hits.sum()), int(chosen.sum() + labels.sum())),
+        **_top(scores, labels),
         "classes": dict(zip(names, classes, strict=True)),
+    }
+
+
+def _top(scores: Tensor, labels: Tensor) -> dict[str, float | None]:
+    """Answers that are each image's k highest scores, where k is its true number of labels."""
+    ranked = labels.gather(1, scores.argsort(dim=1, descending=True, stable=True))
+    counts = labels.sum(1)
+    found = (ranked & (torch.arange(labels.shape[1]) < counts[:, None])).sum(1)
+    return {
+        "top_k_accuracy": _ratio(int((found == counts)[counts > 0].sum()), int((counts > 0).sum())),
+        "top_k_recall": _ratio(int(found.sum()), int(counts.sum())),
     }
 
 

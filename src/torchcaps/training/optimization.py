@@ -1,19 +1,32 @@
 """The optimiser, its learning rate and the average of the weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from torchcaps.training import muon
 from torchcaps.training.recipe import Recipe
 
 _HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """The recipe's optimiser. Weight decay spares biases and the scales of batch norm."""
+def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    """The recipe's optimiser; beside Muon, also AdamW for all that is no convolution kernel."""
     named = list(model.named_parameters())
+    if recipe.optimizer != "muon":
+        return [_adaptive(named, recipe)]
+    kernels = muon.kernels(model)
+    taken = {kernel for kernel, _ in kernels}
+    return [
+        _adaptive([(name, tensor) for name, tensor in named if tensor not in taken], recipe),
+        muon.Muon(kernels, recipe.learning_rate, recipe.beta1, recipe.weight_decay),
+    ]
+
+
+def _adaptive(named: Sequence[tuple[str, nn.Parameter]], recipe: Recipe) -> torch.optim.Optimizer:
+    """Weight decay spares biases and the scales of batch norm."""
     spared = {name for name, tensor in named if tensor.dim() < 2 or name.endswith("bias")}
     groups = [
         {"params": [p for n, p in named if n not in spared], "weight_decay": recipe.weight_decay},
@@ -22,19 +35,22 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     rate = recipe.learning_rate
     if recipe.optimizer == "rmsprop":
         return torch.optim.RMSprop(groups, rate, alpha=recipe.beta2, eps=recipe.epsilon)
-    kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+    kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
     fused = named[0][1].device.type in _HAVE_FUSED_ADAM
     return kind(groups, rate, betas=(recipe.beta1, recipe.beta2), eps=recipe.epsilon, fused=fused)
 
 
-def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
-    """The rate of a step, counted from 0: a function of the step alone, so it needs no saving."""
-    assert recipe.epochs is not None
-    total = recipe.epochs * steps_per_epoch
-    rising = int(recipe.warmup * total)
-    left = (total - step) / (total - rising)
-    if step < rising:
-        factor = (step + 1) / (rising + 1)
+def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int, spent: float = 0.0) -> float:
+    """The rate of a step, counted from 0. A timed run has `spent` that share of its minutes."""
+    if recipe.epochs is None:
+        risen = spent / recipe.warmup if recipe.warmup else 1
+        left = max(1 - spent, 0) / (1 - recipe.warmup)
+    else:
+        total = recipe.epochs * steps_per_epoch
+        rising = int(recipe.warmup * total)
+        risen, left = (step + 1) / (rising + 1), (total - step) / (total - rising)
+    if risen < 1:
+        factor = risen
     elif recipe.schedule == "one-cycle":
         factor = left
     elif recipe.schedule == "cosine":

@@ -97,10 +97,11 @@ def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
     notice("Model: %s with %s parameters.", model.name, f"{parameters:,}")
     if adaptations := model.config.adaptations():
         notice("Adapted to this data: %s.", "; ".join(adaptations))
+    length, unit = (recipe.minutes, "minute") if recipe.minutes else (recipe.epochs, "epoch")
     notice(
-        "Training: %d epoch%s in batches of %d at a rate of %.3g, in %s on %s%s.",
-        recipe.epochs,
-        "s" * (recipe.epochs != 1),
+        "Training: %g %s in batches of %d at a rate of %.3g, in %s on %s%s.",
+        length,
+        unit + "s" * (length != 1),
         recipe.batch_size,
         recipe.learning_rate,
         machine["precision"],

@@ -27,13 +27,24 @@ def _number(default: float | None, **bounds: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """The keywords of `torchcaps.data.augment`."""
+    """The keywords of `torchcaps.data.augment`, and how they fade."""
 
     shift: int = _number(0, at_least=0)
     rotation: float = _number(0.0, at_least=0)
     scale: float = _number(0.0, at_least=0, below=1)
     shear: float = _number(0.0, at_least=0)
+    elastic: float = _number(0.0, at_least=0)
     flip: bool = False
+    fade: float = _number(0.0, at_least=0, at_most=1)
+
+    def keywords(self, done: float) -> dict[str, Any]:
+        """The keywords once this share of the run is done."""
+        strength = min(1.0, max(1 - done, 0) / self.fade) if self.fade else 1.0
+        faded = {
+            name: getattr(self, name) * strength
+            for name in ("rotation", "scale", "shear", "elastic")
+        }
+        return faded | {"shift": round(self.shift * strength), "flip": self.flip}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,13 +66,14 @@ class Recipe:
     """
 
     epochs: int | None = _number(None, at_least=1)
+    minutes: float | None = _number(None, above=0)
     target_images: int = _number(1, at_least=1)
     min_epochs: int = _number(1, at_least=1)
     max_epochs: int | None = _number(None, at_least=1)
     batch_size: int = _number(128, at_least=1)
     min_steps: int = _number(0, at_least=0)
 
-    optimizer: Literal["adam", "adamw", "rmsprop"] = "adam"
+    optimizer: Literal["adam", "adamw", "rmsprop", "muon"] = "adam"
     learning_rate: float = _number(1e-3, above=0)
     beta1: float = _number(0.9, at_least=0, below=1)
     beta2: float = _number(0.999, at_least=0, below=1)
@@ -88,6 +100,8 @@ class Recipe:
 
     def fitted(self, count: int) -> Self:
         """The recipe with its epochs, batch size and rate chosen for epochs of `count` images."""
+        if self.minutes:
+            return self
         epochs = self.epochs or max(round(self.target_images / count), self.min_epochs)
         if self.epochs is None and self.max_epochs is not None:
             epochs = min(epochs, self.max_epochs)

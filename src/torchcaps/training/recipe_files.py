@@ -14,6 +14,7 @@ from torchcaps.models.registry import option_names
 from torchcaps.training.recipe import Recipe, as_table, parse, unknown
 
 _FROM_DATA = ("input_shape", "num_classes", "multi_label")
+_LENGTHS = ("epochs", "minutes")  # The later one takes the place of the other.
 
 
 def read_recipe(recipe: PathLike, model: str, overrides: Mapping[str, Any]) -> Recipe:
@@ -25,6 +26,8 @@ def read_recipe(recipe: PathLike, model: str, overrides: Mapping[str, Any]) -> R
     for layer in layers:
         # A batch size that is asked for stays, unless the same place allows smaller ones.
         settings = merged(settings, {"min_steps": 0} if "batch_size" in layer else {})
+        if any(layer.get(key) is not None for key in _LENGTHS):
+            settings = merged(settings, dict.fromkeys(_LENGTHS))
         settings = merged(settings, layer)
     return parse(Recipe, settings)
 
@@ -73,12 +76,18 @@ def _layers(content: Mapping[str, Any], model: str, name: object) -> list[Mappin
             _check(as_table(f"models.{other}", table), other)
     except TorchcapsError as error:
         raise TorchcapsError(f"in the recipe {name}: {error}") from error
-    return [*below, merged(common, tables.get(model, {}))]
+    own = tables.get(model, {})
+    if own.keys() & set(_LENGTHS):
+        common = {key: value for key, value in common.items() if key not in _LENGTHS}
+    return [*below, merged(common, own)]
 
 
 def _check(table: Mapping[str, Any], model: str) -> None:
     known = [name for name in option_names(model) if name not in _FROM_DATA]
-    for name in parse(Recipe, table).options:
+    recipe = parse(Recipe, table)
+    if recipe.epochs and recipe.minutes:
+        raise TorchcapsError("epochs and minutes both set the length of the training: give one")
+    for name in recipe.options:
         if name in _FROM_DATA:
             raise TorchcapsError(f"{name} comes from the data, and cannot be set as a model option")
         if name not in known:

@@ -12,6 +12,7 @@ import torch
 from torchcaps.checkpoint import Run, files, read_run
 from torchcaps.checkpoint.folder import locked, remove
 from torchcaps.checkpoint.record import read_record, record_text
+from torchcaps.checkpoint.shipped import SHIPPED
 from torchcaps.data import load_data
 from torchcaps.data.messages import notice
 from torchcaps.errors import TorchcapsError
@@ -36,6 +37,7 @@ def train(
     out: files.PathLike,
     recipe: files.PathLike = "default",
     epochs: int | None = None,
+    minutes: float | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -57,12 +59,14 @@ def train(
     random state is left as it was.
 
     Args:
-        model: "capsnet", "ar-capsnet" or "cnn". By default that of `init`, else "capsnet".
+        model: "capsnet", "ar-capsnet", "ar-capsnet-small" or "cnn". By default that of `init`,
+            else "capsnet".
         data: Anything that `torchcaps.data.load_data` reads: a name, a path, a pair
             (images, labels), a torch `Dataset`, or a dict of splits.
         out: The run folder.
-        recipe: "default", "paper" or a TOML file.
+        recipe: "default", "digits", "paper" or a TOML file.
         epochs: In place of the recipe's.
+        minutes: Train for this long, in place of a number of epochs.
         batch_size: In place of the recipe's; over all processes together.
         learning_rate: In place of the recipe's.
         settings: Any other keys of the recipe, such as `{"augmentation.flip": True}`.
@@ -100,7 +104,12 @@ def train(
     checked_number("checkpoint_seconds", checkpoint_seconds, False, at_least=0)
     origin = None if init is None else Origin(read_record(init))
     name = _model_name(model, origin, folder)
-    flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    flags = {
+        "epochs": epochs,
+        "minutes": minutes,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+    }
     overrides = merged(
         merged({}, as_table("settings", settings or {})),
         {key: value for key, value in {**flags, "options": options}.items() if value is not None},
@@ -164,6 +173,8 @@ def _model_name(model: str | None, origin: Origin | None, folder: Path) -> str:
             f"model: expected a name such as 'capsnet', received a {type(model).__name__}. To "
             "start from a model's weights, `save` it and pass the folder as `init`."
         )
+    if model in SHIPPED:
+        raise TorchcapsError(f"{model} names trained weights: start from them with --init {model}")
     if origin is None:
         return "capsnet" if model is None else model
     if model not in (None, origin.run.model):

@@ -11,8 +11,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from torchcaps.analysis.report import charts, pictures, routing_maps
 from torchcaps.analysis.report.figures import Figures
 from torchcaps.analysis.report.findings import MOST_PERTURBED_VALUES, Findings
+from torchcaps.models.ar_capsnet import AttentionClassifier
 
-_MODEL_TITLES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
+_MODEL_TITLES = {
+    "capsnet": "CapsNet",
+    "ar-capsnet": "AR CapsNet",
+    "ar-capsnet-small": "small AR CapsNet",
+    "cnn": "CNN",
+}
 _MOST_CONFUSED_PAIRS = 8
 # Control characters, overrides of the writing direction, and the stand-ins for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,6 +47,7 @@ def render(findings: Findings, figures: Figures) -> str:
         page = environment.get_template("page.html").render(
             figures,
             findings=findings,
+            ends_in_tanh=isinstance(findings.subject.model, AttentionClassifier),
             shape=(channels, height, width),
             picture_width=min(2, math.sqrt(width / height)),
             training_curves=_training_curves(figures["training"] or []),

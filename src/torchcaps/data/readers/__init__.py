@@ -12,7 +12,7 @@ import torch
 from torchcaps.data.listing import SPLITS, split_named
 from torchcaps.data.messages import reading, some
 from torchcaps.data.parts import Hints, Parts
-from torchcaps.data.readers import builtin, memory, paths
+from torchcaps.data.readers import builtin, generated, memory, paths
 from torchcaps.data.splits import Data
 from torchcaps.errors import TorchcapsError
 
@@ -30,7 +30,10 @@ def describe(source: Any) -> str:
 
 def can_open(text: str) -> bool:
     """Whether this is a built-in name or a path that exists."""
-    return text.casefold() in builtin.NAMES or os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+    if text.casefold() in builtin.NAMES or os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        return True
+    made = generated.parse(text)
+    return made is not None and can_open(made[1])
 
 
 def open_source(source: Any, hints: Hints, title: str = "") -> Parts:
@@ -68,9 +71,12 @@ def _open_path_or_name(text: str, hints: Hints) -> Parts:
         return paths.read(path, hints)
     if text.casefold() in builtin.NAMES:
         return builtin.read(text.casefold(), hints)
-    raise TorchcapsError(
-        f"{text!r} is neither a path that exists nor one of {', '.join(builtin.NAMES)}"
-    )
+    if made := generated.parse(text):
+        name, source = made
+        own = Hints(channels_last=hints.channels_last, label_column=hints.label_column)
+        return generated.read(name, _open_path_or_name(source, own))
+    names = ", ".join([*builtin.NAMES, *generated.NAMES])
+    raise TorchcapsError(f"{text!r} is neither a path that exists nor one of {names}")
 
 
 def _open_mapping(sources: Mapping[Any, Any], hints: Hints) -> Parts:

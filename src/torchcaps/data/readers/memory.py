@@ -24,7 +24,7 @@ from torchcaps.data.parts import (
     rows_per_chunk,
 )
 from torchcaps.data.pictures import read_image
-from torchcaps.data.pixels import as_array, image_pixels
+from torchcaps.data.pixels import UNIT, as_array, image_pixels
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
@@ -114,4 +114,6 @@ def read_split(split: Split, data: Data, hints: Hints) -> Part:
 
     found = labels.Labels(split.labels.numpy(), data.class_names)
     layout = replace(hints, channels_last=False)
-    return ArrayPart(data.source, found, split.name, [], chunks, layout, scale=(0.0, 1.0))
+    return ArrayPart(
+        data.source, found, split.name, [], chunks, layout, UNIT, draw=split._drawing()
+    )
