@@ -1,14 +1,18 @@
-"""Prints the equivariance tables of docs/analysis.md as Markdown.
+"""Prints the equivariance tables as Markdown, and records their figures if asked to.
 
 python experiments/equivariance.py runs/ar-capsnet runs/capsnet runs/cnn --data mnist
 """
 
 import argparse
+import json
+import os
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
+import figures
 import numpy as np
-from figures import table
 
 from torchcaps import TorchcapsError
 from torchcaps.analysis import Equivariance, chance_ratios, measure_equivariance, untrained
@@ -16,14 +20,17 @@ from torchcaps.checkpoint import load, read_run
 from torchcaps.data import load_data
 
 _PAIRS = ("anticlockwise, clockwise", "right, left", "down, up")
+Summaries = dict[str, dict[str, Any]]
 
 
 def measure(runs: Sequence[Path], source: str, count: int, seed: int) -> dict[str, Equivariance]:
     """Each capsule network, its untrained twin, and each CNN at every capsule size."""
     records = [read_run(run) for run in runs]
     sizes = sorted({r.options["capsule_size"] for r in records if "capsule_size" in r.options})
+    folders = [record.path.resolve() for record in records]
+    common = os.path.commonpath([folder.parent for folder in folders])
     results = {}
-    for record in records:
+    for record, folder in zip(records, folders, strict=True):
         data = load_data(
             source,
             class_names=record.class_names,
@@ -33,9 +40,7 @@ def measure(runs: Sequence[Path], source: str, count: int, seed: int) -> dict[st
         split, _ = data.for_evaluation()
         rows = np.random.default_rng(seed).permutation(len(split))[:count]
         images, labels = split.images(rows), split.labels[rows]
-        model, name = load(record.path, device="auto"), record.path.resolve().name
-        if sum(other.path.resolve().name == name for other in records) > 1:
-            name = str(record.path)
+        model, name = load(record.path, device="auto"), folder.relative_to(common).as_posix()
         if "capsule_size" in record.options:
             cases = {
                 name: (model, None),
@@ -48,38 +53,50 @@ def measure(runs: Sequence[Path], source: str, count: int, seed: int) -> dict[st
     return results
 
 
-def ratio_table(results: dict[str, Equivariance], seed: int) -> str:
+def summary(moved: Equivariance, seed: int) -> dict[str, Any]:
+    """The figures of one network; each cosine as its mean and its positive share, by axis."""
+
+    def by_axis(cosines: np.ndarray) -> list[list[float]]:
+        known = [column[~np.isnan(column)] for column in cosines.T]
+        return [[float(column.mean()), float((column > 0).mean())] for column in known]
+
+    size = moved.vectors.shape[-1]
+    found = {
+        "images": len(moved.classes),
+        "size": size,
+        "ratios": dict(zip(moved.families, np.nanmean(moved.ratios, 0).tolist(), strict=True)),
+        "mean": float(np.nanmean(moved.ratios)),
+        "unrelated": float(np.nanmean(moved.unrelated_ratios)),
+        "chance": chance_ratios(size, seed=seed),
+        "cosines": {
+            "SVD's signs": by_axis(moved.unoriented_cosines),
+            "oriented": by_axis(moved.cosines),
+            "first step only": by_axis(moved.step_cosines[:, :, 0]),
+        },
+    }
+    return json.loads(json.dumps(found), parse_float=lambda text: round(float(text), 4))
+
+
+def ratio_table(results: Summaries) -> str:
     rows = []
-    for name, moved in results.items():
-        families = np.nanmean(moved.ratios, axis=0)
-        ratios = [*families, np.nanmean(moved.ratios), np.nanmean(moved.unrelated_ratios)]
-        rows.append([name, moved.vectors.shape[-1], *(f"{ratio:.3f}" for ratio in ratios)])
-    for size in sorted({moved.vectors.shape[-1] for moved in results.values()}):
-        chance = chance_ratios(size, seed=seed)
+    for name, each in results.items():
+        ratios = [*each["ratios"].values(), each["mean"], each["unrelated"]]
+        rows.append([name, each["size"], *(f"{ratio:.3f}" for ratio in ratios)])
+    families = list(each["ratios"])
+    for size, chance in sorted({r["size"]: r["chance"] for r in results.values()}.items()):
         for name, key in (("random walk", "random_walk"), ("independent vectors", "independent")):
             rows.append([name, size, *[""] * len(families), f"{chance[key]:.3f}", ""])
-    return table(["relative ratio", "D", *moved.families, "mean", "unrelated transforms"], rows)
+    return figures.table(["relative ratio", "D", *families, "mean", "unrelated transforms"], rows)
 
 
-def cosine_table(results: dict[str, Equivariance]) -> str:
-    def summary(cosines: np.ndarray) -> list[str]:
-        known = cosines[~np.isnan(cosines)]
-        return [f"{known.mean():+.2f}".replace("-", "−"), f"{(known > 0).mean():.0%}"]
-
-    rows = [
-        [
-            name,
-            pair,
-            *summary(moved.unoriented_cosines[:, axis]),
-            *summary(moved.cosines[:, axis]),
-            *summary(moved.step_cosines[:, axis, 0]),
-        ]
-        for name, moved in results.items()
-        for axis, pair in enumerate(_PAIRS)
-    ]
-    kinds = ("SVD's signs", "oriented", "first step only")
-    columns = [column for kind in kinds for column in (f"{kind}: mean", "positive")]
-    return table(["cosine", "between", *columns], rows)
+def cosine_table(results: Summaries) -> str:
+    rows = []
+    for name, each in results.items():
+        for pair, *kinds in zip(_PAIRS, *each["cosines"].values(), strict=True):
+            cells = [(f"{mean:+.2f}".replace("-", "−"), f"{share:.0%}") for mean, share in kinds]
+            rows.append([name, pair, *chain(*cells)])
+    columns = chain(*((f"{kind}: mean", "positive") for kind in each["cosines"]))
+    return figures.table(["cosine", "between", *columns], rows)
 
 
 def main() -> None:
@@ -88,16 +105,20 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="a path or a built-in name")
     parser.add_argument("--images", type=int, default=1000, help="how many to draw from its tests")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
     arguments = parser.parse_args()
     if arguments.images < 1:
         parser.error("--images must be at least 1")
     try:
-        results = measure(arguments.runs, arguments.data, arguments.images, arguments.seed)
+        measured = measure(arguments.runs, arguments.data, arguments.images, arguments.seed)
     except TorchcapsError as error:
         parser.exit(1, f"{error}\n")
-    count = len(next(iter(results.values())).classes)
+    results = {name: summary(moved, arguments.seed) for name, moved in measured.items()}
+    for name in results if arguments.results else ():
+        figures.add(arguments.results, name, results[name])
+    count = next(iter(results.values()))["images"]
     print(f"Means over {count:,} images, drawn with seed {arguments.seed}.")
-    print("", ratio_table(results, arguments.seed), "", cosine_table(results), sep="\n")
+    print("", ratio_table(results), "", cosine_table(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -14,9 +14,23 @@ import trials
 
 from torchcaps.training import evaluate
 
+MODELS = ("capsnet", "ar-capsnet", "cnn")
+SEEDS = (0, 1, 2)
 TRIALS = {
-    f"three-epochs/{model}": f"--model {model} --epochs 3"
-    for model in ("capsnet", "ar-capsnet", "cnn")
+    **{f"three-epochs/{model}": f"--model {model} --epochs 3" for model in MODELS},
+    **{
+        f"small/{seed}": f"--model ar-capsnet-small --recipe digits --minutes 10 --seed {seed}"
+        for seed in SEEDS
+    },
+    **{f"equal-time/{model}": f"--model {model} --recipe digits --minutes 25" for model in MODELS},
+    "unaugmented/ar-capsnet": "--model ar-capsnet --epochs 3 --set augmentation.shift=0",
+    **{
+        f"ablation/{iterations}-{decoder}-{seed}": f"--model capsnet --epochs 3 --seed {seed} "
+        f"--option iterations={iterations} --option decoder={decoder}"
+        for seed in SEEDS
+        for iterations in (1, 3)
+        for decoder in ("false", "true")
+    },
 }
 
 

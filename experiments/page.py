@@ -4,14 +4,17 @@ python experiments/page.py
 """
 
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
+import equivariance
 import figures
 from defaults import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 NAMES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
+GOALS = {"capsnet": "99.65%", "ar-capsnet": "99.60%", "cnn": ""}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
 
 
@@ -46,6 +49,56 @@ def three_epochs() -> str:
     return f"{figures.table(['network', *headings], rows)}\n\n{machines(results)}"
 
 
+def minutes(result: dict[str, Any]) -> str:
+    return f"{result['seconds'] / 60:.1f} min"
+
+
+def equal_time() -> str:
+    results = tested("equal-time")
+    rows = [
+        [
+            NAMES[model],
+            f"{result['test']:.2%}",
+            GOALS[model],
+            PUBLISHED[model],
+            f"{result['parameters']:,}",
+            result["epochs"],
+            minutes(result),
+        ]
+        for model, result in results.items()
+    ]
+    headings = ["test accuracy", "goal", "published, fully trained", "parameters", "epochs", "time"]
+    return f"{figures.table(['network', *headings], rows)}\n\n{machines(results)}"
+
+
+def small() -> str:
+    results = tested("small")
+    rows = [[seed, f"{r['test']:.2%}", r["epochs"], minutes(r)] for seed, r in results.items()]
+    rows.append(["mean", f"{statistics.mean(r['test'] for r in results.values()):.3%}", "", ""])
+    headings = ["seed", "test accuracy", "epochs", "time"]
+    return f"{figures.table(headings, rows)}\n\n{machines(results)}"
+
+
+def _moved() -> equivariance.Summaries:
+    """The recorded equivariance, with the networks' titles in place of their folders."""
+    titles = {f"equal-time/{model}": title for model, title in NAMES.items()}
+    titles["unaugmented/ar-capsnet"] = "AR CapsNet, no augmentation"
+    results = {}
+    for name, result in figures.read(figures.FOLDER / "equivariance.json").items():
+        run, comma, kind = name.partition(",")
+        if name != "unaugmented/ar-capsnet, untrained":  # The same network as the other's.
+            results[titles[run] + comma + kind] = result
+    return results
+
+
+def ratios() -> str:
+    return equivariance.ratio_table(_moved())
+
+
+def cosines() -> str:
+    return equivariance.cosine_table(_moved())
+
+
 def other_sizes() -> str:
     models, results = ("capsnet", "ar-capsnet"), figures.read(figures.FOLDER / "defaults.json")
     rows = [
@@ -62,7 +115,8 @@ def other_sizes() -> str:
 
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
-    tables = {table.__name__: table for table in (three_epochs, other_sizes)}
+    makers = (small, equal_time, three_epochs, ratios, cosines, other_sizes)
+    tables = {table.__name__: table for table in makers}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
         lambda found: f"<!-- {found[1]} -->\n\n{tables[found[1]]()}\n\n<!-- end -->",

@@ -26,10 +26,11 @@ def train(flags: Sequence[str], data: str, folder: Path) -> dict[str, Any]:
     run, found = read_run(folder), info()
     machine = run.training["machine"]
     seconds = sum(epoch["seconds"] for epoch in run.metrics)
+    seen = sum(epoch["train_count"] for epoch in run.metrics)
     return {
         "flags": " ".join(flags),
         "parameters": sum(parameter.numel() for parameter in load(folder).parameters()),
-        "epochs": len(run.metrics),
+        "epochs": round(seen / run.metrics[0]["train_count"], 1),
         "seconds": round(seconds),
         "outside_step": round(1 - sum(each["step_seconds"] for each in run.metrics) / seconds, 4),
         "peak_gb": figures.peak_gb(usage) if fresh else None,
