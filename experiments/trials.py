@@ -30,7 +30,7 @@ def train(flags: Sequence[str], data: str, folder: Path) -> dict[str, Any]:
     return {
         "flags": " ".join(flags),
         "parameters": sum(parameter.numel() for parameter in load(folder).parameters()),
-        "epochs": round(seen / run.metrics[0]["train_count"], 1),
+        "epochs": round(seen / run.training["data"]["train"], 1),
         "seconds": round(seconds),
         "outside_step": round(1 - sum(each["step_seconds"] for each in run.metrics) / seconds, 4),
         "peak_gb": figures.peak_gb(usage) if fresh else None,
