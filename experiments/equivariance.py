@@ -23,12 +23,14 @@ _PAIRS = ("anticlockwise, clockwise", "right, left", "down, up")
 Summaries = dict[str, dict[str, Any]]
 
 
-def measure(runs: Sequence[Path], source: str, count: int, seed: int) -> dict[str, Equivariance]:
+def measure(
+    runs: Sequence[Path], source: str, count: int, seed: int, root: Path | None
+) -> dict[str, Equivariance]:
     """Each capsule network, its untrained twin, and each CNN at every capsule size."""
     records = [read_run(run) for run in runs]
     sizes = sorted({r.options["capsule_size"] for r in records if "capsule_size" in r.options})
     folders = [record.path.resolve() for record in records]
-    common = os.path.commonpath([folder.parent for folder in folders])
+    root = root.resolve() if root else Path(os.path.commonpath([f.parent for f in folders]))
     results = {}
     for record, folder in zip(records, folders, strict=True):
         data = load_data(
@@ -40,7 +42,10 @@ def measure(runs: Sequence[Path], source: str, count: int, seed: int) -> dict[st
         split, _ = data.for_evaluation()
         rows = np.random.default_rng(seed).permutation(len(split))[:count]
         images, labels = split.images(rows), split.labels[rows]
-        model, name = load(record.path, device="auto"), folder.relative_to(common).as_posix()
+        model, name = (
+            load(record.path, device="auto"),
+            Path(os.path.relpath(folder, root)).as_posix(),
+        )
         if "capsule_size" in record.options:
             cases = {
                 name: (model, None),
@@ -106,11 +111,14 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=1000, help="how many to draw from its tests")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
+    parser.add_argument("--root", type=Path, help="runs are named by their path from this folder")
     arguments = parser.parse_args()
     if arguments.images < 1:
         parser.error("--images must be at least 1")
     try:
-        measured = measure(arguments.runs, arguments.data, arguments.images, arguments.seed)
+        measured = measure(
+            arguments.runs, arguments.data, arguments.images, arguments.seed, arguments.root
+        )
     except TorchcapsError as error:
         parser.exit(1, f"{error}\n")
     results = {name: summary(moved, arguments.seed) for name, moved in measured.items()}
