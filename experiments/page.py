@@ -38,14 +38,13 @@ def three_epochs() -> str:
         [
             NAMES[model],
             f"{result['test']:.2%}",
-            PUBLISHED[model],
             f"{result['seconds'] / result['epochs']:.0f} s",
             f"{result['outside_step']:.1%}",
             f"{result['peak_gb']:.2f} GB" if result["peak_gb"] else "",
         ]
         for model, result in results.items()
     ]
-    headings = ["test accuracy", "published, fully trained", "an epoch", "outside the step", "peak"]
+    headings = ["test accuracy", "an epoch", "outside the step", "peak"]
     return f"{figures.table(['network', *headings], rows)}\n\n{machines(results)}"
 
 
@@ -67,7 +66,7 @@ def equal_time() -> str:
         ]
         for model, result in results.items()
     ]
-    headings = ["test accuracy", "goal", "published, fully trained", "parameters", "epochs", "time"]
+    headings = ["test accuracy", "goal", "published", "parameters", "epochs", "time"]
     return f"{figures.table(['network', *headings], rows)}\n\n{machines(results)}"
 
 
