@@ -42,10 +42,8 @@ def measure(
         split, _ = data.for_evaluation()
         rows = np.random.default_rng(seed).permutation(len(split))[:count]
         images, labels = split.images(rows), split.labels[rows]
-        model, name = (
-            load(record.path, device="auto"),
-            Path(os.path.relpath(folder, root)).as_posix(),
-        )
+        model = load(record.path, device="auto")
+        name = Path(os.path.relpath(folder, root)).as_posix()
         if "capsule_size" in record.options:
             cases = {
                 name: (model, None),
@@ -122,8 +120,9 @@ def main() -> None:
     except TorchcapsError as error:
         parser.exit(1, f"{error}\n")
     results = {name: summary(moved, arguments.seed) for name, moved in measured.items()}
-    for name in results if arguments.results else ():
-        figures.add(arguments.results, name, results[name])
+    if arguments.results:
+        for name, result in results.items():
+            figures.add(arguments.results, name, result)
     count = next(iter(results.values()))["images"]
     print(f"Means over {count:,} images, drawn with seed {arguments.seed}.")
     print("", ratio_table(results), "", cosine_table(results), sep="\n")

@@ -27,9 +27,9 @@ def tested(group: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def machines(results: dict[str, dict[str, Any]]) -> str:
+def with_machines(table: str, results: dict[str, dict[str, Any]]) -> str:
     used = sorted({f"{each['hardware']}, in {each['precision']}" for each in results.values()})
-    return f"Measured on {'; '.join(used)}."
+    return f"{table}\n\nMeasured on {'; '.join(used)}."
 
 
 def three_epochs() -> str:
@@ -45,7 +45,7 @@ def three_epochs() -> str:
         for model, result in results.items()
     ]
     headings = ["test accuracy", "an epoch", "outside the step", "peak"]
-    return f"{figures.table(['network', *headings], rows)}\n\n{machines(results)}"
+    return with_machines(figures.table(["network", *headings], rows), results)
 
 
 def minutes(result: dict[str, Any]) -> str:
@@ -67,7 +67,7 @@ def equal_time() -> str:
         for model, result in results.items()
     ]
     headings = ["test accuracy", "goal", "published", "parameters", "epochs", "time"]
-    return f"{figures.table(['network', *headings], rows)}\n\n{machines(results)}"
+    return with_machines(figures.table(["network", *headings], rows), results)
 
 
 def small() -> str:
@@ -75,7 +75,7 @@ def small() -> str:
     rows = [[seed, f"{r['test']:.2%}", r["epochs"], minutes(r)] for seed, r in results.items()]
     rows.append(["mean", f"{statistics.mean(r['test'] for r in results.values()):.3%}", "", ""])
     headings = ["seed", "test accuracy", "epochs", "time"]
-    return f"{figures.table(headings, rows)}\n\n{machines(results)}"
+    return with_machines(figures.table(headings, rows), results)
 
 
 def _moved() -> equivariance.Summaries:

@@ -23,7 +23,8 @@ class Digits(NamedTuple):
     """One split of the source."""
 
     images: np.ndarray  # Bytes [N, 28, 28].
-    classes: np.ndarray  # [N]
+    classes: np.ndarray  # Indices [N] into the names.
+    names: tuple[str, ...]
 
 
 def overlapped(digits: Digits, rows: np.ndarray, random: RandomState) -> Layers:

@@ -16,7 +16,6 @@ from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.errors import TorchcapsError
 
 _Compose = Callable[[Digits, np.ndarray, RandomState], Layers]
-_Named = tuple[Digits, tuple[str, ...]]
 
 _METHODS: dict[str, dict[str, _Compose]] = {
     "multimnist": dict.fromkeys(SPLITS, composition.overlapped),
@@ -39,7 +38,7 @@ def parse(text: str) -> tuple[str, str] | None:
 
 def read(name: str, source: Parts) -> Parts:
     """Each split is made from the digits of the same split of the source."""
-    digits: dict[str, Callable[[], _Named]] = {
+    digits: dict[str, Callable[[], Digits]] = {
         split: cache(partial(_digits, name, part)) for split, part in source.items()
     }
     if "train" in digits and "validation" not in digits:
@@ -50,7 +49,7 @@ def read(name: str, source: Parts) -> Parts:
     return {split: partial(_part, name, split, found) for split, found in digits.items()}
 
 
-def _digits(name: str, open_part: Callable[[], Part]) -> _Named:
+def _digits(name: str, open_part: Callable[[], Part]) -> Digits:
     part = open_part()
     shape, seen = part.survey()
     if shape != (1, DIGIT_SIDE, DIGIT_SIDE) or part.labels.several:
@@ -63,32 +62,31 @@ def _digits(name: str, open_part: Callable[[], Part]) -> _Named:
         batch if batch.dtype == np.uint8 else (batch * 255).round().astype(np.uint8)
         for batch in part.converted(settings)
     ]
-    return Digits(np.concatenate(batches)[:, 0], part.labels.values), part.labels.names
+    return Digits(np.concatenate(batches)[:, 0], part.labels.values, part.labels.names)
 
 
-def _share(whole: _Named, *, held_out: bool) -> _Named:
-    digits, names = whole
+def _share(digits: Digits, *, held_out: bool) -> Digits:
     count = len(digits.classes)
     last = RandomState(_SEEDS["validation"]).permutation(count) < min(count // 10, _MOST_HELD_OUT)
     chosen = last if held_out else ~last
-    return Digits(digits.images[chosen], digits.classes[chosen]), names
+    return Digits(digits.images[chosen], digits.classes[chosen], digits.names)
 
 
-def _part(name: str, split: str, found: Callable[[], _Named]) -> Part:
-    digits, names = found()
+def _part(name: str, split: str, found: Callable[[], Digits]) -> Part:
+    digits, compose = found(), _METHODS[name][split]
     title, count = f"the {split} split of {name}", len(digits.classes)
     if len(np.unique(digits.classes)) < 2:
         raise TorchcapsError(f"{title} needs digits of two classes or more: its source has too few")
 
     def draw(rows: np.ndarray, seed: int) -> Layers:
-        return _METHODS[name][split](digits, rows, RandomState(seed % 2**32))
+        return compose(digits, rows, RandomState(seed % 2**32))
 
     random, pictures, objects = RandomState(_SEEDS[split]), [], []
     for start in range(0, count, _CHUNK):
-        layers = _METHODS[name][split](digits, np.arange(start, min(start + _CHUNK, count)), random)
+        layers = compose(digits, np.arange(start, min(start + _CHUNK, count)), random)
         pictures.append(layers.images.sum(axis=1, dtype=np.uint16).clip(max=255).astype(np.uint8))
         objects.append(layers.classes)
-    classes = np.concatenate(objects)
+    classes, names = np.concatenate(objects), digits.names
     values = (
         classes[:, 0] if classes.shape[1] == 1 else np.eye(len(names), dtype=bool)[classes].any(1)
     )
