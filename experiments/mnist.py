@@ -2,17 +2,10 @@
 
     python experiments/mnist.py --data mnist [three-epochs/capsnet small ...]
 
-Each result is added to experiments/results/mnist.json as it arrives. The same command goes on
-after an interruption, and scores no run on the test split twice.
+The results go to experiments/results/mnist.json.
 """
 
-import argparse
-from pathlib import Path
-
-import figures
 import trials
-
-from torchcaps.training import evaluate
 
 MODELS = ("capsnet", "ar-capsnet", "cnn")
 SEEDS = (0, 1, 2)
@@ -35,28 +28,10 @@ TRIALS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help="the runs, or groups of them; all by default")
+    parser = trials.parser(__doc__.splitlines()[0], "mnist")
     parser.add_argument("--data", default="mnist", help="a copy of MNIST")
-    parser.add_argument("--runs", type=Path, default=Path("runs/mnist"), help="for the run folders")
-    parser.add_argument("--results", type=Path, default=figures.FOLDER / "mnist.json")
-    parser.add_argument("--tune", action="store_true", help="leave the test split alone")
     arguments = parser.parse_args()
-    known = {*TRIALS, *(name.split("/")[0] for name in TRIALS)}
-    if unknown := set(arguments.names) - known:
-        parser.error(f"unknown run {unknown.pop()!r}: expected some of {', '.join(sorted(known))}")
-
-    for name, flags in TRIALS.items():
-        if arguments.names and not {name, name.split("/")[0]} & set(arguments.names):
-            continue
-        folder, result = arguments.runs / name, figures.read(arguments.results).get(name, {})
-        if "test" not in result:
-            if not (result and folder.exists()):
-                result = trials.train(flags.split(), arguments.data, folder)
-            if not arguments.tune:
-                result["test"] = evaluate(folder, arguments.data)["accuracy"]
-            figures.add(arguments.results, name, result)
-        print(name, result)
+    trials.run(TRIALS, lambda _: arguments.data, arguments)
 
 
 if __name__ == "__main__":

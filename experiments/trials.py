@@ -1,9 +1,14 @@
-"""Runs `torchcaps train` as a user would, and records what it cost and what it reached."""
+"""Runs `torchcaps train` as a user would, and records what it cost and what it reached.
 
+A trial is named GROUP/RUN. Its result is added to a file as it arrives, so the same command goes
+on after an interruption, and scores no run on the test split twice.
+"""
+
+import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +16,50 @@ import figures
 
 from torchcaps import load
 from torchcaps.checkpoint import read_run
-from torchcaps.training import info
+from torchcaps.training import evaluate, info
+
+TOP_K = ("top_k_accuracy", "top_k_recall")
+
+
+def parser(description: str, name: str) -> argparse.ArgumentParser:
+    """The flags that `run` reads; `name` gives the default folder and results file."""
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("names", nargs="*", help="the runs, or groups of them; all by default")
+    flags.add_argument("--runs", type=Path, default=Path("runs", name), help="for the run folders")
+    flags.add_argument("--results", type=Path, default=figures.FOLDER / f"{name}.json")
+    flags.add_argument("--tune", action="store_true", help="leave the test split alone")
+    return flags
+
+
+def group(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def run(
+    trials: Mapping[str, str], data_of: Callable[[str], str], arguments: argparse.Namespace
+) -> None:
+    """Trains and tests the chosen trials, each from its flags and on its group's data."""
+    known, chosen = {*trials, *map(group, trials)}, set(arguments.names or trials)
+    if unknown := chosen - known:
+        sys.exit(f"unknown run {unknown.pop()!r}: expected some of {', '.join(sorted(known))}")
+
+    for name, flags in trials.items():
+        if not {name, group(name)} & chosen:
+            continue
+        folder, result = arguments.runs / name, figures.read(arguments.results).get(name, {})
+        if "test" not in result:
+            data = data_of(group(name))
+            if not (result and folder.exists()):
+                result = train(flags.split(), data, folder)
+            if not arguments.tune:
+                result |= _test(folder, data)
+            figures.add(arguments.results, name, result)
+        print(name, result, flush=True)
+
+
+def _test(folder: Path, data: str) -> dict[str, float]:
+    scored = evaluate(folder, data)
+    return {"test": scored["accuracy"]} | {key: scored[key] for key in TOP_K if key in scored}
 
 
 def train(flags: Sequence[str], data: str, folder: Path) -> dict[str, Any]:

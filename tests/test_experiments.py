@@ -36,8 +36,11 @@ def test_a_run_is_trained_once_and_tested_once(tmp_path, monkeypatch):
 
     tuned = recorded("--tune")["tiny/cnn"]
     assert (tuned["flags"], tuned["epochs"], "test" in tuned) == (flags, 2, False)
-    monkeypatch.delattr(mnist, "trials")
+    monkeypatch.delattr(mnist.trials, "train")
     expected = {"tiny/cnn": tuned | {"test": evaluate(tmp_path / "tiny/cnn", data)["accuracy"]}}
     assert recorded() == expected
-    monkeypatch.delattr(mnist, "evaluate")
+    monkeypatch.delattr(mnist.trials, "evaluate")
     assert recorded() == expected
+    command.insert(1, "tiny/ccn")
+    with pytest.raises(SystemExit, match="unknown run 'tiny/ccn': expected some of other, "):
+        recorded()
