@@ -16,6 +16,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 NAMES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
 GOALS = {"capsnet": "99.65%", "ar-capsnet": "99.60%", "cnn": ""}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
+PUBLISHED_ABLATION = {
+    (1, "false"): "99.66%",
+    (1, "true"): "99.71%",
+    (3, "false"): "99.65%",
+    (3, "true"): "99.75%",
+}
 
 
 def tested(group: str) -> dict[str, dict[str, Any]]:
@@ -78,6 +84,25 @@ def small() -> str:
     return with_machines(figures.table(headings, rows), results)
 
 
+def ablation() -> str:
+    results, rows = tested("ablation"), []
+    for (iterations, decoder), published in PUBLISHED_ABLATION.items():
+        runs = [r for name, r in results.items() if name.startswith(f"{iterations}-{decoder}-")]
+        percents = [100 * run["test"] for run in runs]
+        rows.append(
+            [
+                iterations,
+                "yes" if decoder == "true" else "no",
+                f"{statistics.mean(percents):.2f}% ± {statistics.stdev(percents):.2f}",
+                ", ".join(f"{percent:.2f}" for percent in percents),
+                published,
+                f"{statistics.median(run['seconds'] for run in runs) / 60:.1f} min",
+            ]
+        )
+    headings = ["iterations", "decoder", "test accuracy", "by seed", "published", "median time"]
+    return with_machines(figures.table(headings, rows), results)
+
+
 def _moved() -> equivariance.Summaries:
     """The recorded equivariance, with the networks' titles in place of their folders."""
     titles = {f"equal-time/{model}": title for model, title in NAMES.items()}
@@ -114,7 +139,7 @@ def other_sizes() -> str:
 
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
-    makers = (small, equal_time, three_epochs, ratios, cosines, other_sizes)
+    makers = (small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
     tables = {table.__name__: table for table in makers}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",

@@ -2,12 +2,15 @@
 
 import importlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support.runs import save_bars
 
 from torchcaps.training import evaluate
+from torchcaps.training.recipe import Augmentation
+from torchcaps.training.recipe_files import read_recipe
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +47,44 @@ def test_a_run_is_trained_once_and_tested_once(tmp_path, monkeypatch):
     command.insert(1, "tiny/ccn")
     with pytest.raises(SystemExit, match="unknown run 'tiny/ccn': expected some of other, "):
         recorded()
+
+
+def test_each_harder_run_gets_its_groups_data(tmp_path, monkeypatch):
+    harder, given = importlib.import_module("harder"), {}
+
+    def train(flags, data, folder):
+        given[folder.parent.name] = data
+        return {}
+
+    monkeypatch.setattr(harder.trials, "train", train)
+    flags = ["--mnist", "digits", "--fashion", "clothes", "--results", str(tmp_path / "r.json")]
+    monkeypatch.setattr("sys.argv", ["", "--tune", *flags])
+    harder.main()
+    assert given == {
+        "fashion": "clothes",
+        "affnist": "generated-affnist:digits",
+        "multimnist": "multimnist:digits",
+    }
+
+
+def test_the_affnist_runs_train_on_shifts_alone():
+    trials = importlib.import_module("harder").TRIALS
+    runs = [flags.split() for name, flags in trials.items() if name.startswith("affnist/")]
+    assert len(runs) == 4
+    for flags in runs:
+        assert "--set" not in flags
+        recipe = read_recipe(flags[flags.index("--recipe") + 1], flags[1], {})
+        assert replace(recipe.augmentation, shift=0, fade=0) == Augmentation()
+
+
+def test_a_run_with_two_labels_is_also_counted_by_its_two_highest_scores(tmp_path, monkeypatch):
+    harder, results = importlib.import_module("harder"), tmp_path / "results.json"
+    flags = "--model cnn --minutes 0.001 --option stem_channels=2"
+    monkeypatch.setattr(harder, "TRIALS", {"multimnist/cnn": flags})
+    places = ["--runs", str(tmp_path), "--results", str(results)]
+    monkeypatch.setattr("sys.argv", ["", "--mnist", "mnist-sample", *places])
+    harder.main()
+    recorded = json.loads(results.read_text())["multimnist/cnn"]
+    scored = evaluate(tmp_path / "multimnist/cnn", "multimnist:mnist-sample")
+    assert recorded["top_k_accuracy"] == scored["top_k_accuracy"]
+    assert recorded["top_k_recall"] == scored["top_k_recall"] > 0
