@@ -13,6 +13,7 @@ nav:
   - Overview: index.md
   - Tutorial: tutorial.md
   - Guides:
+      - Which model should I use?: choosing.md
       - Your own data: your-data.md
       - Training: training.md
       - Analysis: analysis.md

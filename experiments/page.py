@@ -14,7 +14,7 @@ from defaults import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 NAMES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
-GOALS = {"capsnet": "99.65%", "ar-capsnet": "99.60%", "cnn": ""}
+GOALS = {"capsnet": "99.65%", "ar-capsnet": "99.60%"}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
 PUBLISHED_ABLATION = {
     (1, "false"): "99.66%",
@@ -24,8 +24,8 @@ PUBLISHED_ABLATION = {
 }
 
 
-def tested(group: str) -> dict[str, dict[str, Any]]:
-    results = figures.read(figures.FOLDER / "mnist.json")
+def tested(group: str, file: str = "mnist") -> dict[str, dict[str, Any]]:
+    results = figures.read(figures.FOLDER / f"{file}.json")
     return {
         name.removeprefix(f"{group}/"): result
         for name, result in results.items()
@@ -58,22 +58,29 @@ def minutes(result: dict[str, Any]) -> str:
     return f"{result['seconds'] / 60:.1f} min"
 
 
-def equal_time() -> str:
-    results = tested("equal-time")
+def compared(results: dict[str, dict[str, Any]], **beside: dict[str, str]) -> str:
+    """Networks that had equal time, with a column of others' figures for each keyword."""
     rows = [
         [
             NAMES[model],
             f"{result['test']:.2%}",
-            GOALS[model],
-            PUBLISHED[model],
+            *(column.get(model, "") for column in beside.values()),
             f"{result['parameters']:,}",
             result["epochs"],
             minutes(result),
         ]
         for model, result in results.items()
     ]
-    headings = ["test accuracy", "goal", "published", "parameters", "epochs", "time"]
+    headings = ["test accuracy", *beside, "parameters", "epochs", "time"]
     return with_machines(figures.table(["network", *headings], rows), results)
+
+
+def equal_time() -> str:
+    return compared(tested("equal-time"), goal=GOALS, published=PUBLISHED)
+
+
+def fashion() -> str:
+    return compared(tested("fashion", "harder"), goal={"ar-capsnet": "93.50%"})
 
 
 def small() -> str:
@@ -139,7 +146,7 @@ def other_sizes() -> str:
 
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
-    makers = (small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
+    makers = (small, equal_time, three_epochs, ablation, ratios, cosines, fashion, other_sizes)
     tables = {table.__name__: table for table in makers}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
