@@ -20,24 +20,28 @@ def assert_scores(run, expected, tolerance):
     model = load(run)
     with np.load(FOLDER / "bars.npz") as data:
         images = torch.stack([model.preprocess(image) for image in data["images"][:6]])
-    assert model.class_names == ["bottom", "middle", "top"]
+    assert model.class_names == (
+        ["0", "1", "2"] if model.multi_label else ["bottom", "middle", "top"]
+    )
     torch.testing.assert_close(model(images).scores, torch.tensor(expected), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["capsnet", "ar-capsnet", "cnn"])
+@pytest.mark.parametrize("name", ["capsnet", "ar-capsnet", "cnn", "multi-label", "averaged"])
 def test_a_finished_run_gives_its_scores(name):
     assert_scores(FOLDER / name, EXPECTED["scores"][name], 1e-5)
     assert [line["epoch"] for line in read_run(FOLDER / name).metrics] == [1, 2, 3, 4]
+    assert load(FOLDER / name).multi_label == (name == "multi-label")
 
 
 @pytest.mark.filterwarnings("ignore:the weights may differ")
-def test_an_interrupted_run_resumes(tmp_path):
-    run = shutil.copytree(FOLDER / "interrupted", tmp_path / "run")
-    [first] = read_run(run).metrics
-    keywords = EXPECTED["resume_with"] | {"device": "cpu", "resume": True}
+@pytest.mark.parametrize("kind", ["", "-muon"])
+def test_an_interrupted_run_resumes(tmp_path, kind):
+    run = shutil.copytree(FOLDER / f"interrupted{kind}", tmp_path / "run")
+    first = read_run(run).metrics[0]
+    keywords = EXPECTED[f"resume_with{kind}"] | {"device": "cpu", "resume": True}
     resumed = train(data=FOLDER / "bars.npz", out=run, **keywords)
     assert resumed.training["finished"]
     # A fresh start would have timed the first epoch anew.
     assert resumed.metrics[0]["step_seconds"] == first["step_seconds"]
-    # Fifteen further steps, on another processor perhaps, magnify its rounding.
-    assert_scores(run, EXPECTED["scores_after_resuming"], 1e-3)
+    # The further steps, on another processor perhaps, magnify its rounding.
+    assert_scores(run, EXPECTED[f"scores_after_resuming{kind}"], 1e-3)
