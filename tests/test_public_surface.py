@@ -133,6 +133,13 @@ SURFACE = {
         ),
         "write_csv": "predictions file",
     },
+    "torchcaps.inference": {
+        "evaluate": (
+            "run data= * batch_size= device= precision= progress= label_column= channels_last="
+        ),
+        "predict": "run images * invert= capsules= batch_size= device= progress=",
+        "write_csv": "predictions file",
+    },
     "torchcaps.checkpoint": {
         "Run": "* path model options class_names multi_label preprocessing training metrics=",
         "load": "run * device= backend=",

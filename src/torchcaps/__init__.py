@@ -11,7 +11,17 @@ if TYPE_CHECKING:
     from torchcaps.models import capsule_loss, create_model
 
 # Resolved on first use, so that `torchcaps --help` does not pay for importing torch.
-_SUBMODULES = ("analysis", "checkpoint", "data", "export", "models", "nn", "ops", "training")
+_SUBMODULES = (
+    "analysis",
+    "checkpoint",
+    "data",
+    "export",
+    "inference",
+    "models",
+    "nn",
+    "ops",
+    "training",
+)
 _FUNCTIONS = {
     "capsule_loss": "models",
     "create_model": "models",

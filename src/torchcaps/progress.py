@@ -7,16 +7,26 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-_SECONDS_BEFORE_BAR = 0.5
+from torchcaps.messages import printable
+
 _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """Counts images, and shows their rate and the time left."""
+    """Counts `unit`s, and shows their rate and the time left. A `total` of 0 is not yet known."""
 
-    def __init__(self, title: str, total: int, *, done: int = 0, shown: bool = True) -> None:
-        self.title = title
-        self._total, self._done, self._done_before = total, done, done
+    def __init__(
+        self,
+        title: str,
+        total: int,
+        *,
+        done: int = 0,
+        shown: bool = True,
+        unit: str = "images",
+        delay: float = 0.5,
+    ) -> None:
+        self.title, self.total, self._unit, self._delay = printable(title), total, unit, delay
+        self._done = self._done_before = done
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -29,7 +39,7 @@ class ProgressBar:
             redirect_stdout=False,
             redirect_stderr=shown,
         )
-        self._task = self._bar.add_task(title, total=total, pace="")
+        self._task = self._bar.add_task(self.title, total=None, pace="")
         self._started = self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -40,23 +50,24 @@ class ProgressBar:
             self._bar.stop()
 
     def advance(self, count: int, *, share: float = 0.0) -> None:
-        """Counts more images. Where their total is not known, `share` is the part that is done."""
+        """Counts some more. Where their total is not known, `share` is the part that is done."""
         self._done += count
         if share:
-            self._total = round(self._done / share)
+            self.total = round(self._done / share)
         now = time.monotonic()
         if not self._console.is_interactive:
             if now - self._last_line >= _SECONDS_BETWEEN_LINES:
-                self.say(f"{self.title}: {self._done / self._total:.0%} of all, {self.pace()}")
-        elif now - self._started >= _SECONDS_BEFORE_BAR:
+                done = f"{self._done / self.total:.0%} of all" if self.total else f"{self._done:,}"
+                self.say(f"{self.title}: {done}, {self.pace()}")
+        elif now - self._started >= self._delay:
             fields = {"description": self.title, "completed": self._done, "pace": self.pace()}
-            self._bar.update(self._task, total=self._total, **fields)  # type: ignore[arg-type]
+            self._bar.update(self._task, total=self.total or None, **fields)  # type: ignore[arg-type]
             self._bar.start()
 
     def pace(self) -> str:
         rate = max(self._done - self._done_before, 1) / max(time.monotonic() - self._started, 1e-6)
-        left = timedelta(seconds=round((self._total - self._done) / rate))
-        return f"{rate:,.0f} images/s, {left} left"
+        left = timedelta(seconds=round((self.total - self._done) / rate))
+        return f"{rate:,.0f} {self._unit}/s" + (f", {left} left" if self.total else "")
 
     def say(self, line: str) -> None:
         """Prints a line that stays."""

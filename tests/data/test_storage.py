@@ -64,7 +64,7 @@ def test_an_interrupted_cache_leaves_nothing(tmp_path, own_cache, monkeypatch, f
         yield IMAGES[:3, None]
         raise failure
 
-    monkeypatch.setattr(parts.ArrayPart, "converted", converted)
+    monkeypatch.setattr(parts.ArraySplit, "converted", converted)
     with pytest.raises(seen):
         load_data(write_idx(tmp_path, IMAGES, np.arange(6)))
     assert cached(own_cache) == []

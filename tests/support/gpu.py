@@ -234,7 +234,7 @@ def compile_ahead(capability, op, sizes, **options):
 
     with (
         mock.patch.object(triton.JITFunction, "run", build),
-        mock.patch.object(gpu, "_device_objection", return_value=None),
+        mock.patch.object(gpu, "_unsupported_device_reason", return_value=None),
     ):
         inputs = [torch.empty(shape, requires_grad=True) for shape in sizes]
         options |= {"bias": inputs.pop()} if len(inputs) == 3 else {}

@@ -7,8 +7,8 @@ from torchcaps import create_model, ops
 from torchcaps.data import load_data
 from torchcaps.training import batches
 from torchcaps.training.batches import Batch, Batches, epoch_rows
+from torchcaps.training.distributed import Processes
 from torchcaps.training.learner import Learner
-from torchcaps.training.processes import Processes
 from torchcaps.training.recipe import Augmentation, Recipe
 
 CPU = torch.device("cpu")

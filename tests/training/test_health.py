@@ -5,7 +5,7 @@ from support.runs import bars, before_step, train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning, load
 from torchcaps.checkpoint import read_run
-from torchcaps.checkpoint.files import read_tensors
+from torchcaps.checkpoint.layout import read_tensors
 from torchcaps.ops import margin_loss
 from torchcaps.training import health, loop
 
@@ -94,7 +94,7 @@ def test_an_accelerators_loss_is_read_only_now_and_then(tmp_path, monkeypatch):
     steps, read = [], loop.Loop._read
 
     def counted(self, *arguments):
-        steps.append(self.position.step)
+        steps.append(self.state.step)
         return read(self, *arguments)
 
     monkeypatch.setattr(loop, "steps_between_reads", lambda _: 8)

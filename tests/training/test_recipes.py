@@ -7,8 +7,9 @@ import torch
 from support.runs import MODELS
 
 from torchcaps import TorchcapsError
+from torchcaps.settings import parse
 from torchcaps.training.optimization import learning_rate, make_optimizers, update_average
-from torchcaps.training.recipe import Augmentation, Loss, Recipe, parse
+from torchcaps.training.recipe import Augmentation, Loss, Recipe
 from torchcaps.training.recipe_files import read_recipe
 
 

@@ -21,8 +21,8 @@ from support.runs import (
 
 from torchcaps import TorchcapsError, TorchcapsWarning, cli, create_model, load, save
 from torchcaps.checkpoint import read_run
-from torchcaps.checkpoint.files import read_tensors
 from torchcaps.checkpoint.folder import locked
+from torchcaps.checkpoint.layout import read_tensors
 from torchcaps.training import recipe_files
 
 

@@ -8,8 +8,8 @@ from PIL import Image
 from support.runs import TINY, bars, train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning, create_model, load, progress
+from torchcaps.inference.metrics import measure
 from torchcaps.training import evaluate, predict, write_csv
-from torchcaps.training.metrics import measure
 
 
 @pytest.fixture(scope="module")

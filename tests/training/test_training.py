@@ -7,7 +7,7 @@ import torch
 from support.runs import MODELS, assert_same_weights, bars, train_tiny, without_timing
 
 from torchcaps import TorchcapsError, create_model, load
-from torchcaps.checkpoint.files import read_tensors
+from torchcaps.checkpoint.layout import read_tensors
 from torchcaps.training import evaluate, predict, train
 from torchcaps.training.validation import kept_epoch
 

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcaps.checkpoint import scoring
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference import scoring
 from torchcaps.models import Classifier
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
-from torchcaps.ops.labels import presence
-from torchcaps.ops.precision import widened, without_autocast
+from torchcaps.ops.labels import to_multi_hot
+from torchcaps.ops.precision import at_least_float32, without_autocast
 
 Progress = Callable[[int], object] | None
 
 _LARGEST_BATCH = 128
-_MOST_BATCH_VALUES = 2**21
+_MAX_BATCH_VALUES = 2**21
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def evaluating(model: Classifier) -> Iterator[None]:
 
 def batches(model: Classifier, count: int) -> Iterator[slice]:
     """Slices of nearly equal length that cover `count` images."""
-    fitting = _MOST_BATCH_VALUES // math.prod(model.config.input_shape)
+    fitting = _MAX_BATCH_VALUES // math.prod(model.config.input_shape)
     size = math.ceil(count / math.ceil(count / max(1, min(_LARGEST_BATCH, fitting))))
     for start in range(0, count, size):
         yield slice(start, start + size)
@@ -43,7 +43,9 @@ def for_model(model: Classifier, images: Tensor) -> Tensor:
 
 def array(tensor: Tensor) -> np.ndarray:
     """A result as a NumPy array; half precision is widened."""
-    return (widened(tensor) if tensor.is_floating_point() else tensor).detach().cpu().numpy()
+    return (
+        (at_least_float32(tensor) if tensor.is_floating_point() else tensor).detach().cpu().numpy()
+    )
 
 
 def check_images(model: Classifier, images: Tensor) -> None:
@@ -60,7 +62,7 @@ def present_classes(model: Classifier, images: Tensor, labels: Tensor) -> np.nda
     check_images(model, images)
     check_tensor("labels", labels)
     like = torch.empty(len(images), model.config.num_classes, device="cpu")
-    return array(presence("labels", labels.cpu(), like)) > 0.5
+    return array(to_multi_hot("labels", labels.cpu(), like)) > 0.5
 
 
 def check_decoder(model: Classifier) -> None:

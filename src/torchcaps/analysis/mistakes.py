@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from torchcaps.analysis.inference import array, batches, evaluating, for_model, present_classes
-from torchcaps.checkpoint.scoring import THRESHOLD
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.scoring import THRESHOLD
 from torchcaps.models import Classifier
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchcaps.ops.precision import widened
+from torchcaps.ops.precision import at_least_float32
 
 Amount = float | Tensor
 
@@ -24,7 +24,7 @@ def warp(
     for `rotation`. With `shear`, a row slides right by that much for each row above the centre.
     What comes into view repeats the nearest edge pixel, as in training.
     """
-    source = widened(images)
+    source = at_least_float32(images)
     count, _, height, width = source.shape
 
     def each(amount: Amount) -> Tensor:

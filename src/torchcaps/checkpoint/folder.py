@@ -1,4 +1,4 @@
-"""The right to write to a run folder."""
+"""Locking and deleting run folders."""
 
 import json
 import os
@@ -9,11 +9,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torchcaps.checkpoint import files
+from torchcaps import files
+from torchcaps.checkpoint import layout
 from torchcaps.errors import TorchcapsError
 
 # The record comes last: while any other file is left, the folder is still known as a run.
-_OWN_FILES = (files.STATE, files.WEIGHTS, files.METRICS, files.RECORD)
+_OWN_FILES = (layout.STATE, layout.WEIGHTS, layout.METRICS, layout.RECORD)
 
 
 @contextmanager
@@ -43,10 +44,10 @@ def holds_run(folder: Path) -> bool:
     if os.path.lexists(folder) and not folder.is_dir():
         raise TorchcapsError(f"{folder} is a file, and a run needs a folder")
     present = [name for name in _OWN_FILES if os.path.lexists(folder / name)]
-    if present and not _is_record(folder / files.RECORD):
+    if present and not _is_record(folder / layout.RECORD):
         raise TorchcapsError(
             f"{folder} holds {', '.join(present)} but is not a torchcaps run, or its "
-            f"{files.RECORD} is damaged. It is left alone: choose another folder."
+            f"{layout.RECORD} is damaged. It is left alone: choose another folder."
         )
     return bool(present)
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from torchcaps.checkpoint import files
-from torchcaps.checkpoint.device import choose_device
+from torchcaps import files
+from torchcaps.checkpoint import layout
 from torchcaps.checkpoint.folder import holds_run, locked, remove
 from torchcaps.checkpoint.record import Run, read_record, record_text
+from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier, create_model
 from torchcaps.nn import set_backend
@@ -44,12 +45,12 @@ def load(
         torch.Size([1, 10])
     """
     target, record = choose_device(device), read_record(run)
-    path = record.path / files.WEIGHTS
+    path = record.path / layout.WEIGHTS
     if not path.exists():
         unfinished = record.training and not record.training.get("finished")
         reason = ": its training has not finished an epoch" if unfinished else ""
-        raise TorchcapsError(f"{record.path} has no {files.WEIGHTS}{reason}")
-    weights, _ = files.read_tensors(path)
+        raise TorchcapsError(f"{record.path} has no {layout.WEIGHTS}{reason}")
+    weights, _ = layout.read_tensors(path)
     model = build(record)
     load_weights(model, weights, path)
     set_backend(model, backend)
@@ -85,14 +86,14 @@ def save(model: nn.Module, folder: files.PathLike, *, overwrite: bool = False) -
     holds_run(path)
     with locked(path):
         if not holds_run(path):
-            files.write_text(path / files.RECORD, text)
+            files.write_text(path / layout.RECORD, text)
         elif not overwrite:
             raise TorchcapsError(f"{path} already holds a run: pass overwrite=True to replace it")
         # Both files are complete before either replaces an earlier run's.
-        with files.replacing(path / files.RECORD) as record:
+        with files.replacing(path / layout.RECORD) as record:
             record.write_text(text, encoding="utf-8")
-            files.write_tensors(path / files.WEIGHTS, weights, {})
-        remove(path, files.STATE, files.METRICS)
+            layout.write_tensors(path / layout.WEIGHTS, weights, {})
+        remove(path, layout.STATE, layout.METRICS)
 
 
 def build(record: Run) -> Classifier:
@@ -102,7 +103,7 @@ def build(record: Run) -> Classifier:
             model = create_model(record.model, **record.options)
     except (TorchcapsError, TypeError, RuntimeError) as error:
         raise TorchcapsError(
-            f"{record.path / files.RECORD} is damaged or needs a newer torchcaps: {error}"
+            f"{record.path / layout.RECORD} is damaged or needs a newer torchcaps: {error}"
         ) from error
     model.class_names = list(record.class_names)
     model.preprocess = record.preprocessing
@@ -113,7 +114,7 @@ def build(record: Run) -> Classifier:
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
     """Copies in weights of any floating type, all of them or none."""
     if difference := _difference(model.state_dict(), weights):
-        raise TorchcapsError(f"{source} does not match the model in {files.RECORD}: {difference}")
+        raise TorchcapsError(f"{source} does not match the model in {layout.RECORD}: {difference}")
     model.load_state_dict(weights)
 
 

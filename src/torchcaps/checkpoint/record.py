@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torchcaps
-from torchcaps.checkpoint import files
+from torchcaps import files
+from torchcaps.checkpoint import layout
 from torchcaps.checkpoint.shipped import SHIPPED, run_folder
 from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
@@ -57,22 +58,22 @@ def read_run(run: files.PathLike) -> Run:
         ('0', '1')
     """
     found = read_record(run)
-    return replace(found, metrics=_read_metrics(found.path / files.METRICS))
+    return replace(found, metrics=_read_metrics(found.path / layout.METRICS))
 
 
 def read_record(run: files.PathLike) -> Run:
     """A run without its metrics, which a model can do without."""
     folder = run_folder(run)
-    path = folder / files.RECORD
+    path = folder / layout.RECORD
     if not path.is_file():
         if not folder.exists():
             close = difflib.get_close_matches(str(folder), SHIPPED, n=1, cutoff=0.7)
             hint = f": did you mean the shipped run {close[0]}?" if close else ""
             raise TorchcapsError(f"the run folder {folder} does not exist{hint}")
-        reason = f"it has no {files.RECORD}" if folder.is_dir() else "it is a file"
+        reason = f"it has no {layout.RECORD}" if folder.is_dir() else "it is a file"
         raise TorchcapsError(f"{folder} is not a run folder: {reason}")
     record = _parse(path, files.read_text(path))
-    files.check_version(path, record)
+    layout.check_version(path, record)
     try:
         model = _entry(record, "model", dict)
         found = Run(
@@ -101,7 +102,7 @@ def record_text(model: Classifier, training: Mapping[str, Any]) -> str:
     options, class_names = asdict(model.config), [str(name) for name in model.class_names]
     _check_agreement(options, class_names, preprocessing)
     record = {
-        "format_version": files.FORMAT_VERSION,
+        "format_version": layout.FORMAT_VERSION,
         "torchcaps_version": torchcaps.__version__,
         "model": {"name": model.name, "options": options},
         "class_names": class_names,

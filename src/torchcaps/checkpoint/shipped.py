@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from torchcaps.checkpoint.files import PathLike
+from torchcaps.files import PathLike
 
 _FOLDER = Path(__file__).with_name("weights")
 

@@ -17,8 +17,8 @@ _OVERALL = {
     "top_k_accuracy": "Images whose k labels are their k highest scores",
     "top_k_recall": "Labels among their image's k highest scores",
 }
-_MOST_COLUMNS = 26
-_MOST_CONFUSIONS = 15
+_MAX_COLUMNS = 26
+_MAX_CONFUSIONS = 15
 
 
 def evaluate(
@@ -83,7 +83,7 @@ def _show_result(result: Mapping[str, Any]) -> None:
 
 
 def _show_confusions(names: list[str], matrix: list[list[int]]) -> None:
-    if len(names) <= _MOST_COLUMNS:
+    if len(names) <= _MAX_COLUMNS:
         show("Confusion matrix: a row for each true class, a column for each prediction")
         show_table([["", *names], *([name, *row] for name, row in zip(names, matrix, strict=True))])
         return
@@ -95,7 +95,7 @@ def _show_confusions(names: list[str], matrix: list[list[int]]) -> None:
     ]
     mistakes.sort(key=lambda mistake: -mistake[2])
     show("The commonest confusions (--json has the whole matrix)")
-    show_table([("true", "predicted", "images"), *mistakes[:_MOST_CONFUSIONS]])
+    show_table([("true", "predicted", "images"), *mistakes[:_MAX_CONFUSIONS]])
 
 
 def _percent(value: float | None) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchcaps.cli.terminal import printable
+from torchcaps.messages import printable
 
 
 def export(run: Path, /, *, out: Path) -> None:

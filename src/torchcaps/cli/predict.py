@@ -45,7 +45,7 @@ def predict(
     if csv is not None and csv.startswith("-") and (json or csv != "-"):
         raise TorchcapsError("--csv needs a file name, or - for standard output without --json")
     from torchcaps import training
-    from torchcaps.training.spreadsheet import check_target
+    from torchcaps.inference.predictions_csv import check_target
 
     if csv not in (None, "-"):
         check_target(Path(str(csv)))

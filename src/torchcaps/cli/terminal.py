@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,18 +10,7 @@ from contextlib import contextmanager
 from rich.cells import cell_len
 
 from torchcaps.errors import TorchcapsWarning
-
-_REORDERING = {chr(code) for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
-
-
-def printable(text: object) -> str:
-    """The text with control characters spelled out, so that a name cannot steer the terminal."""
-    return "".join(
-        ascii(letter)[1:-1]
-        if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") or letter in _REORDERING
-        else letter
-        for letter in str(text)
-    )
+from torchcaps.messages import printable
 
 
 def show(line: str = "") -> None:

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from torchcaps.data.transfer import sent
+from torchcaps.devices import to_device
 from torchcaps.errors import TorchcapsError
 
 _KNOTS = 5
@@ -54,7 +54,7 @@ def augment(
         return images
     if flip:
         mirrored = torch.rand(len(images), 1, 1, 1, generator=generator, device="cpu") < 0.5
-        images = torch.where(sent(mirrored, images.device), images.flip(-1), images)
+        images = torch.where(to_device(mirrored, images.device), images.flip(-1), images)
     if rotation or scale or shear or elastic:
         return _warp(images, int(shift), rotation, scale, shear, elastic, generator)
     return _shift(images, int(shift), generator) if shift else images
@@ -63,7 +63,7 @@ def augment(
 def _shift(images: torch.Tensor, shift: int, generator: torch.Generator) -> torch.Tensor:
     count, _, height, width = images.shape
     corners = torch.randint(2 * shift + 1, (2, count), generator=generator, device="cpu")
-    top, left = sent(corners, images.device)
+    top, left = to_device(corners, images.device)
     windows = F.pad(images, (shift,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=images.device), :, top, left]
 
@@ -80,7 +80,7 @@ def _warp(
     count, _, height, width = images.shape
     draws = 2 * torch.rand(4, count, 1, 1, generator=generator, device="cpu") - 1
     moves = torch.randint(-shift, shift + 1, (2, count, 1, 1), generator=generator, device="cpu")
-    turn, slant, wide, tall, right, down = sent(torch.cat([draws, moves]), images.device)
+    turn, slant, wide, tall, right, down = to_device(torch.cat([draws, moves]), images.device)
     angle = torch.deg2rad(turn * rotation)
 
     # Where each output pixel comes from, in pixels so that angles hold on oblong images.
@@ -90,7 +90,7 @@ def _warp(
     x, y = (x - slant * shear * y) / (1 + wide * scale), y / (1 + tall * scale)
     if elastic:
         knots = 2 * torch.rand(count, 2, _KNOTS, _KNOTS, generator=generator, device="cpu") - 1
-        bend = sent(_spread(height).T @ (knots * elastic) @ _spread(width), images.device)
+        bend = to_device(_spread(height).T @ (knots * elastic) @ _spread(width), images.device)
         x, y = x + bend[:, 0], y + bend[:, 1]
 
     precise = torch.promote_types(images.dtype, torch.float32)

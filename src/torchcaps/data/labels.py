@@ -11,8 +11,8 @@ import numpy as np
 
 from torchcaps.data import limits
 from torchcaps.data.listing import natural_key
-from torchcaps.data.messages import notice, some, warn
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, warn
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
 
@@ -132,7 +132,10 @@ def class_list(labels: Labels, where: object) -> tuple[str, ...]:
         spellings[_loose(name)].append(name)
     alike = [name for group in spellings.values() if len(group) > 1 for name in group]
     if alike:
-        warn(f"{where}: labels that are spelled alike are kept as separate classes: {some(alike)}")
+        warn(
+            f"{where}: labels that are spelled alike are kept as separate classes: "
+            f"{format_list(alike)}"
+        )
     if all(map(is_number, names)):
         return tuple(sorted(names, key=lambda name: (Decimal(name), name)))
     return tuple(sorted(names, key=natural_key))
@@ -149,7 +152,7 @@ def encode(
         if len(rows):
             raise TorchcapsError(
                 f"{where(int(rows[0]))} has the label {labels.names[code]!r}, "
-                f"which is not among the training classes: {some(classes, 12)}"
+                f"which is not among the training classes: {format_list(classes, 12)}"
             )
     if not labels.several and not multi_label:
         return places[values]

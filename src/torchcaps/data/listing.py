@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from torchcaps.data.messages import reading, some, warn
 from torchcaps.data.pictures import has_image_suffix, is_image_file
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, reading, warn
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_WORDS = {
@@ -95,7 +95,7 @@ def images_under(folder: Path, left_out: list[Path]) -> list[Path]:
 def warn_not_images(left_out: list[Path]) -> None:
     """Name the files that were passed over."""
     if left_out:
-        warn(f"left out, because they are hidden or not images: {some(left_out)}")
+        warn(f"left out, because they are hidden or not images: {format_list(left_out)}")
 
 
 def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -11,14 +11,14 @@ import numpy as np
 from torchcaps.data import labels as labelling
 from torchcaps.data.fitting import fit_image
 from torchcaps.data.listing import SPLITS
-from torchcaps.data.messages import notice, some, warn
-from torchcaps.data.parts import Drawing, Hints, Layers, Part, rows_per_chunk
+from torchcaps.data.parts import Drawing, Layers, RawSplit, ReadOptions, rows_per_chunk
 from torchcaps.data.pixels import BYTE, UNIT, Range, as_unit, range_for_training
 from torchcaps.data.preprocessing import Preprocessing, common_background
 from torchcaps.data.readers import describe, open_source
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.storage import store
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, warn
 
 LARGEST_DEFAULT_SIDE = 224
 
@@ -73,7 +73,7 @@ def load_data(
             return source
         pixel_range = None  # its pixels are already scaled
     expected = preprocessing.shape if preprocessing else (1, *size) if size else None
-    hints = Hints(expected, channels_last, label_column, multi_label, classes)
+    hints = ReadOptions(expected, channels_last, label_column, multi_label, classes)
     parts = {name: cache(part) for name, part in open_source(source, hints).items()}
 
     # With a run's settings the caller is probably evaluating, and may never read the rest.
@@ -119,7 +119,9 @@ def _checked_classes(names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str) or not 0 < len(set(map(labelling.clean_name, classes))) == len(
         classes
     ):
-        raise TorchcapsError(f"class_names must be a list of different names, not {some(classes)}")
+        raise TorchcapsError(
+            f"class_names must be a list of different names, not {format_list(classes)}"
+        )
     return classes
 
 
@@ -153,7 +155,7 @@ def _is_ready(
 
 
 def _choose_preprocessing(
-    part: Part, size: tuple[int, int] | None, fit: str | None, scale: Range | None
+    part: RawSplit, size: tuple[int, int] | None, fit: str | None, scale: Range | None
 ) -> Preprocessing:
     (channels, height, width), seen = part.survey()
     if size is None:
@@ -175,7 +177,10 @@ def _choose_preprocessing(
 
 
 def _split(
-    part: Callable[[], Part], classes: tuple[str, ...], multi_label: bool, settings: Preprocessing
+    part: Callable[[], RawSplit],
+    classes: tuple[str, ...],
+    multi_label: bool,
+    settings: Preprocessing,
 ) -> Split:
     images = cache(lambda: store(part(), settings))
     return Split(
@@ -187,7 +192,7 @@ def _split(
     )
 
 
-def _drawing(part: Part, classes: tuple[str, ...], settings: Preprocessing) -> Drawing | None:
+def _drawing(part: RawSplit, classes: tuple[str, ...], settings: Preprocessing) -> Drawing | None:
     """A generated part's fresh draws, with the classes and the shape of its stored images."""
     if (draw := part.draw) is None:
         return None

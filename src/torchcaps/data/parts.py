@@ -12,7 +12,6 @@ import numpy as np
 
 from torchcaps.data.fitting import fit_image
 from torchcaps.data.labels import Labels
-from torchcaps.data.messages import progress
 from torchcaps.data.pixels import (
     Range,
     Shape,
@@ -24,6 +23,7 @@ from torchcaps.data.pixels import (
 )
 from torchcaps.data.preprocessing import Preprocessing, convert
 from torchcaps.errors import TorchcapsError
+from torchcaps.progress import ProgressBar
 
 CHUNK_VALUES = 2**20
 _SURVEYED = 2000  # pictures, evenly spread, that decide the size and the channels
@@ -31,7 +31,7 @@ _TINT = 8  # levels by which lossy formats may colour a grey picture
 
 
 @dataclass
-class Hints:
+class ReadOptions:
     """What is known about a source that its files may leave open.
 
     The classes and `multi_label` are filled in once the training labels have been read.
@@ -62,7 +62,7 @@ Drawing = Callable[[np.ndarray, int], Layers]  # from rows and a seed
 
 
 @dataclass
-class Part:
+class RawSplit:
     """One split of a source.
 
     Attributes:
@@ -96,11 +96,11 @@ class Part:
         raise NotImplementedError
 
 
-Parts = dict[str, Callable[[], Part]]  # by split; a part is opened only if it is needed
+RawSplits = dict[str, Callable[[], RawSplit]]  # by split; a part is opened only if it is needed
 
 
 @dataclass
-class ArrayPart(Part):
+class ArraySplit(RawSplit):
     """Images of one shape and one scale, which `chunks` reads from the start in batches.
 
     Attributes:
@@ -108,7 +108,7 @@ class ArrayPart(Part):
     """
 
     chunks: Callable[[], Iterator[np.ndarray]]
-    hints: Hints
+    hints: ReadOptions
     scale: Range | None = None
 
     def _batches(self) -> Iterator[np.ndarray]:
@@ -148,7 +148,7 @@ class ArrayPart(Part):
 
 
 @dataclass
-class PicturePart(Part):
+class PictureSplit(RawSplit):
     """Images that are read one at a time and may differ in size and depth.
 
     Attributes:
@@ -169,7 +169,7 @@ class PicturePart(Part):
         # Deep pictures are all read, since any of them may hold the extremes.
         indices = range(len(self)) if all_deep else sample
         channels, low, high = 1, math.inf, -math.inf
-        with progress(f"Measuring {self.title}", len(indices)) as advance:
+        with ProgressBar(f"Measuring {self.title}", len(indices)) as bar:
             for index in indices:
                 pixels, is_8_bit = self.pixels(index)
                 if not is_8_bit or _has_colour(pixels):
@@ -179,7 +179,7 @@ class PicturePart(Part):
                     low, high = min(low, seen[0]), max(high, seen[1])
                 elif channels > 1:
                     break
-                advance(1)
+                bar.advance(1)
         return Survey((channels, *size), (low, high) if all_deep else None)
 
     def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:

@@ -11,8 +11,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
 from torchcaps.data import limits
-from torchcaps.data.messages import warn
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import warn
 
 # Only raster formats: Pillow would hand PostScript to an outside program.
 _FORMATS = "PNG JPEG BMP GIF TIFF WEBP PPM JPEG2000 AVIF HEIF ICO PCX QOI TGA"

@@ -17,11 +17,12 @@ import PIL
 import pooch
 from filelock import FileLock
 
-from torchcaps.data.messages import notice, progress, reading
-from torchcaps.data.parts import ArrayPart, Part
+from torchcaps.data.parts import ArraySplit, RawSplit
 from torchcaps.data.pixels import Shape, as_unit
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import notice, reading
+from torchcaps.progress import ProgressBar
 
 _CACHE_VERSION = 1  # raise it whenever the same files would be converted differently
 _DEFAULT_MEMORY_MB = 256
@@ -85,7 +86,7 @@ class _NeedsFloatsError(Exception):
     """An image turned up that bytes cannot hold."""
 
 
-def store(part: Part, settings: Preprocessing) -> np.ndarray | FileImages:
+def store(part: RawSplit, settings: Preprocessing) -> np.ndarray | FileImages:
     """Convert a part's images, as bytes unless that would lose precision."""
     path = _cache_path(part, settings) if part.files and _is_large(part, settings, 4) else None
     for dtype in (np.dtype(np.uint8), np.dtype(np.float32)):
@@ -97,32 +98,35 @@ def store(part: Part, settings: Preprocessing) -> np.ndarray | FileImages:
         return _store_as(np.dtype(np.float32), part, settings, path)
 
 
-def _size(part: Part, settings: Preprocessing, itemsize: int) -> int:
+def _size(part: RawSplit, settings: Preprocessing, itemsize: int) -> int:
     return len(part) * math.prod(settings.shape) * itemsize
 
 
-def _is_large(part: Part, settings: Preprocessing, itemsize: int) -> bool:
+def _is_large(part: RawSplit, settings: Preprocessing, itemsize: int) -> bool:
     return _size(part, settings, itemsize) > memory_limit()
 
 
 def _convert(
-    dtype: np.dtype, part: Part, settings: Preprocessing, put: Callable[[int, np.ndarray], object]
+    dtype: np.dtype,
+    part: RawSplit,
+    settings: Preprocessing,
+    put: Callable[[int, np.ndarray], object],
 ) -> None:
     start = 0
-    with progress(f"Reading {part.title}", len(part)) as advance:
+    with ProgressBar(f"Reading {part.title}", len(part)) as bar:
         for batch in part.converted(settings):
             if dtype == np.uint8 and batch.dtype != np.uint8:
                 raise _NeedsFloatsError
             if start + len(batch) <= len(part):
                 put(start, batch if batch.dtype == dtype else as_unit(batch))
             start += len(batch)
-            advance(len(batch))
+            bar.advance(len(batch))
     if start != len(part):
         raise TorchcapsError(f"{part.title} changed while it was being read")
 
 
 def _store_as(
-    dtype: np.dtype, part: Part, settings: Preprocessing, path: Path | None
+    dtype: np.dtype, part: RawSplit, settings: Preprocessing, path: Path | None
 ) -> np.ndarray | FileImages:
     if not _is_large(part, settings, dtype.itemsize):
         images = np.empty((len(part), *settings.shape), dtype)
@@ -164,7 +168,7 @@ def _store_as(
 
 
 def _open_cached(
-    path: Path, part: Part, settings: Preprocessing, dtype: np.dtype
+    path: Path, part: RawSplit, settings: Preprocessing, dtype: np.dtype
 ) -> FileImages | None:
     path = path.with_suffix(f".{dtype}")
     try:
@@ -175,9 +179,9 @@ def _open_cached(
     return None
 
 
-def _cache_path(part: Part, settings: Preprocessing) -> Path:
+def _cache_path(part: RawSplit, settings: Preprocessing) -> Path:
     """A name in two halves: what is converted and how, then the state of its files."""
-    hints = part.hints if isinstance(part, ArrayPart) else None
+    hints = part.hints if isinstance(part, ArraySplit) else None
     layout = hints and (hints.channels_last, hints.label_column)
     what = (str(Path(part.title).absolute()), settings.shape, settings.fit, settings.pixel_range)
     state = hashlib.sha256(ascii((_CACHE_VERSION, PIL.__version__, layout)).encode())

@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchcaps.checkpoint import files, load
+from torchcaps import files
+from torchcaps.checkpoint import load
 from torchcaps.checkpoint.record import record_text
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
@@ -23,7 +24,7 @@ from torchcaps.nn import set_backend
 
 _TOLERANCE = 1e-4
 _OPSET = 18
-_MOST_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less room for the graph.
+_MAX_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less room for the graph.
 
 
 def export_onnx(run: Classifier | files.PathLike, out: files.PathLike) -> float:
@@ -118,7 +119,7 @@ def _own_copy(model: Classifier | files.PathLike) -> Classifier:
     own.decoder = None
     set_backend(own, "reference")
     size = 4 * sum(tensor.numel() for tensor in own.state_dict().values())
-    if size > _MOST_BYTES:
+    if size > _MAX_BYTES:
         raise TorchcapsError(f"the weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2")
     return own.to("cpu", torch.float32)
 

@@ -3,12 +3,12 @@
 import math
 
 # The largest picture in either paper's experiments: a CIFAR-10 image.
-_MOST_RECONSTRUCTED_VALUES = 3 * 32 * 32
+_MAX_RECONSTRUCTED_VALUES = 3 * 32 * 32
 
 
 def reconstruction_size(input_shape: tuple[int, int, int]) -> tuple[int, int]:
     """The input's height and width, reduced in proportion if the decoder would grow too large."""
-    scale = min(1.0, math.sqrt(_MOST_RECONSTRUCTED_VALUES / math.prod(input_shape)))
+    scale = min(1.0, math.sqrt(_MAX_RECONSTRUCTED_VALUES / math.prod(input_shape)))
     return max(1, round(input_shape[1] * scale)), max(1, round(input_shape[2] * scale))
 
 

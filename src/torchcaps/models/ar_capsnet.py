@@ -20,8 +20,8 @@ from torchcaps.nn import (
 from torchcaps.nn.convolution import Convolution, NormalisedConvolution
 from torchcaps.nn.window import Window
 
-_MOST_POSITIONS = 40 * 40  # The paper's largest input.
-MOST_CLASS_WEIGHTS = 12_000_000
+_MAX_POSITIONS = 40 * 40  # The paper's largest input.
+MAX_CLASS_WEIGHTS = 12_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +53,11 @@ class ARCapsNetConfig(Config):
 
     def _smallest_stride(self) -> int:
         size = self.input_shape[1:]
-        stride = math.ceil(math.sqrt(math.prod(size) / _MOST_POSITIONS))
+        stride = math.ceil(math.sqrt(math.prod(size) / _MAX_POSITIONS))
         for_each_position = self.channels * self.num_classes * self.capsule_size**2
         while True:
             positions = math.prod(math.ceil(side / (4 * stride)) for side in size)
-            if positions <= 4 or positions * for_each_position <= MOST_CLASS_WEIGHTS:
+            if positions <= 4 or positions * for_each_position <= MAX_CLASS_WEIGHTS:
                 return stride
             stride += 1
 

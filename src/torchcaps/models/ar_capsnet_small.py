@@ -7,7 +7,7 @@ from typing import Self
 from torch import nn
 
 from torchcaps.models import adaptation
-from torchcaps.models.ar_capsnet import MOST_CLASS_WEIGHTS, ARCapsNetConfig, AttentionClassifier
+from torchcaps.models.ar_capsnet import MAX_CLASS_WEIGHTS, ARCapsNetConfig, AttentionClassifier
 from torchcaps.nn import PrimaryCapsules
 from torchcaps.nn.convolution import NormalisedConvolution
 from torchcaps.nn.window import Window
@@ -41,7 +41,7 @@ class ARCapsNetSmallConfig(ARCapsNetConfig):
         while True:
             rows = [max(math.ceil(side / stride), _FIRST_MAP) for side in size]
             weights = for_each_position * math.prod(count - _ROWS_LOST for count in rows)
-            if max(rows) == _FIRST_MAP or weights <= MOST_CLASS_WEIGHTS:
+            if max(rows) == _FIRST_MAP or weights <= MAX_CLASS_WEIGHTS:
                 return stride
             stride += 1
 

@@ -10,7 +10,7 @@ from torchcaps.models.config import Config
 from torchcaps.models.output import Output, Trace
 from torchcaps.nn import MaskedDecoder
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
-from torchcaps.ops.precision import widened
+from torchcaps.ops.precision import at_least_float32
 
 
 class Classifier(nn.Module):
@@ -100,7 +100,7 @@ class CapsuleClassifier(Classifier):
 
     def _output(self, capsules: Tensor, reconstruction: Tensor | None = None) -> Output:
         scores = self._score(capsules)
-        each = widened(scores.new_ones(scores.shape[0]))
+        each = at_least_float32(scores.new_ones(scores.shape[0]))
         return Output(
             scores,
             capsules,

@@ -17,10 +17,10 @@ from torchcaps.nn.window import Window
 
 _KERNEL = 9
 _FEWEST_ROWS = (4, 3, 2)  # Of primary capsules; the paper's CIFAR-10 crops give 4.
-_MOST_POSITIONS = 32 * 32  # The first layer's map on the paper's largest input, 40×40.
-_MOST_ROUTING_WEIGHTS = 8_000_000
+_MAX_POSITIONS = 32 * 32  # The first layer's map on the paper's largest input, 40×40.
+_MAX_ROUTING_WEIGHTS = 8_000_000
 _STEM_GAIN = 0.4
-_MOST_ROUTING_SPREAD = 0.1  # The standard deviation in the authors' code.
+_MAX_ROUTING_SPREAD = 0.1  # The standard deviation in the authors' code.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class CapsNetConfig(Config):
 
     def resolved(self) -> Self:
         stems = self._stems()
-        fitting = [stem for stem in stems if stem._routing_weights() <= _MOST_ROUTING_WEIGHTS]
+        fitting = [stem for stem in stems if stem._routing_weights() <= _MAX_ROUTING_WEIGHTS]
         # Shared matrices forget where a part is, so they are the last resort.
         shared = not fitting if self.shared is None else self.shared
         return replace(
@@ -70,7 +70,7 @@ class CapsNetConfig(Config):
     def _stems(self) -> list[Self]:
         """The choices of stride and padding, from the finest grid of capsules to the coarsest."""
         positions = math.prod(max(side - _KERNEL + 1, 1) for side in self._seen())
-        stride = self.stem_stride or math.ceil(math.sqrt(positions / _MOST_POSITIONS))
+        stride = self.stem_stride or math.ceil(math.sqrt(positions / _MAX_POSITIONS))
         stems = []
         while True:
             for fewest in _FEWEST_ROWS:
@@ -148,7 +148,7 @@ class CapsNet(CapsuleClassifier):
         # Adam's steps have one size for every weight, so large weights learn slowly. The layer's
         # own scale, which suits a stack of layers, grows with the number of classes.
         weight = self.classes.weight
-        weight.mul_((_MOST_ROUTING_SPREAD / weight.square().mean().sqrt()).clamp(max=1))
+        weight.mul_((_MAX_ROUTING_SPREAD / weight.square().mean().sqrt()).clamp(max=1))
 
     def _primary(self, images: Tensor) -> Tensor:
         if edge := self._crop:

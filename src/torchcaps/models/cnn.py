@@ -14,7 +14,7 @@ from torchcaps.nn.convolution import NormalisedConvolution
 from torchcaps.nn.window import Window
 from torchcaps.ops.precision import result_dtype
 
-_MOST_POSITIONS = 40 * 40  # As in the capsule networks.
+_MAX_POSITIONS = 40 * 40  # As in the capsule networks.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class CNNConfig(Config):
     multi_label: bool = False
 
     def resolved(self) -> Self:
-        stride = math.ceil(math.sqrt(math.prod(self.input_shape[1:]) / _MOST_POSITIONS))
+        stride = math.ceil(math.sqrt(math.prod(self.input_shape[1:]) / _MAX_POSITIONS))
         return replace(self, stem_stride=self.stem_stride or stride)
 
     def adaptations(self) -> list[str]:

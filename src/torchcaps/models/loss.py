@@ -6,8 +6,8 @@ from torch import Tensor
 from torchcaps.models.output import Output
 from torchcaps.ops import margin_loss
 from torchcaps.ops.checks import check_floating, check_shape
-from torchcaps.ops.labels import presence
-from torchcaps.ops.precision import widened
+from torchcaps.ops.labels import to_multi_hot
+from torchcaps.ops.precision import at_least_float32
 
 
 def capsule_loss(
@@ -49,7 +49,7 @@ def capsule_loss(
     """
     batch = max(out.scores.shape[0], 1)
     if out.logits is not None:
-        return _cross_entropy(widened(out.logits), labels) / batch
+        return _cross_entropy(at_least_float32(out.logits), labels) / batch
     absent: float | Tensor = 0.5 if out.absent_weight is None else out.absent_weight.unsqueeze(1)
     absent = absent if absent_weight is None else absent_weight
     loss = margin_loss(out.scores, labels, m_plus=m_plus, m_minus=m_minus, absent_weight=absent)
@@ -59,12 +59,12 @@ def capsule_loss(
     if weight is None:
         raise ValueError("reconstruction_weight: expected a number, as `out` carries none")
     name, target = ("images", images) if targets is None else ("targets", targets)
-    error = widened(out.reconstruction) - _resized(name, target, out.reconstruction)
+    error = at_least_float32(out.reconstruction) - _resized(name, target, out.reconstruction)
     return loss + (weight * error.square().flatten(1).sum(1)).sum() / batch
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    present = presence("labels", labels, logits)
+    present = to_multi_hot("labels", labels, logits)
     if labels.dim() == 2:
         return F.binary_cross_entropy_with_logits(logits, present, reduction="sum")
     return -(present * logits.log_softmax(1)).sum()

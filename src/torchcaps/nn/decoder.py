@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
-from torchcaps.ops.labels import presence
-from torchcaps.ops.precision import result_dtype, widened
+from torchcaps.ops.labels import to_multi_hot
+from torchcaps.ops.precision import at_least_float32, result_dtype
 
 
 class MaskedDecoder(nn.Module):
@@ -55,8 +55,8 @@ class MaskedDecoder(nn.Module):
         check_alike("capsules", capsules, next(self.parameters()))
         check_shape("capsules", capsules, ("B", *self.input_shape))
         if classes is None:
-            classes = torch.linalg.vector_norm(widened(capsules), dim=2).argmax(1)
-        x = (capsules * presence("classes", classes, capsules[:, :, 0]).unsqueeze(2)).flatten(1)
+            classes = torch.linalg.vector_norm(at_least_float32(capsules), dim=2).argmax(1)
+        x = (capsules * to_multi_hot("classes", classes, capsules[:, :, 0]).unsqueeze(2)).flatten(1)
         *hidden, last = self.layers
         for layer in hidden:
             x = layer(x).relu()

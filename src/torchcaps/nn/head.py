@@ -10,7 +10,7 @@ from torchcaps.nn.local import check_mask
 from torchcaps.ops import dynamic_routing, squash
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts
-from torchcaps.ops.precision import autocast_is_on, widened
+from torchcaps.ops.precision import at_least_float32, autocast_is_on
 
 # Small enough for Adam's usual rate to move the matrices; a constant factor supplies their scale.
 _WEIGHT_STD = 0.03
@@ -90,14 +90,17 @@ class CapsuleHead(BackendLayer):
             mask = x.new_ones(x.shape[:-1], dtype=torch.bool)
         check_mask(mask, x.shape[:-1], x)
         present = mask[:, None, ..., None].flatten(1, -2)
-        x = torch.where(present, widened(x.unsqueeze(1).flatten(1, -2)), 0)
+        x = torch.where(present, at_least_float32(x.unsqueeze(1).flatten(1, -2)), 0)
         count = present.sum(1, keepdim=True).clamp(min=1).to(x.dtype)
         mean_square = x.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
         x = (x * (mean_square + 1e-12).rsqrt()).to(self.weight.dtype)
-        u = squash(widened(self.primary(x)).unflatten(2, (T, K))) * (self.gain / count)[..., None]
+        u = (
+            squash(at_least_float32(self.primary(x)).unflatten(2, (T, K)))
+            * (self.gain / count)[..., None]
+        )
         result = dynamic_routing(
             u.flatten(1, 2),
-            widened(self.weight),
+            at_least_float32(self.weight),
             iterations=self.iterations,
             mask=present.expand(-1, -1, T).flatten(1),
             return_couplings=return_couplings,

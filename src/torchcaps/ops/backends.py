@@ -21,15 +21,15 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend: expected one of {', '.join(BACKENDS)}, received {backend!r}")
 
 
-def accepts(name: Backend, requested: Backend, objection: str | None) -> bool:
-    """Whether back end `name` takes a call, given its objection to it, if it has one.
+def accepts(name: Backend, requested: Backend, unsupported_reason: str | None) -> bool:
+    """Whether back end `name` takes a call, given the reason why it cannot, if any.
 
     Raises:
         RuntimeError: The back end was asked for by name and objects.
     """
-    if objection is not None and requested == name:
-        raise RuntimeError(f"the {name} back end cannot take this call: {objection}")
-    return objection is None and requested in (name, "auto")
+    if unsupported_reason is not None and requested == name:
+        raise RuntimeError(f"the {name} back end cannot take this call: {unsupported_reason}")
+    return unsupported_reason is None and requested in (name, "auto")
 
 
 def cpu_accepts(requested: Backend, first: Tensor, *others: Tensor | None) -> bool:
@@ -42,7 +42,7 @@ def cpu_accepts(requested: Backend, first: Tensor, *others: Tensor | None) -> bo
         return accepts("cpu", requested, f"it computes in float32 or bfloat16, not {first.dtype}")
     if kernels.missing is not None and requested == "auto":
         _say_once_that_kernels_are_missing()
-    return accepts("cpu", requested, kernels.missing or custom.objection(first, *others))
+    return accepts("cpu", requested, kernels.missing or custom.unsupported_reason(first, *others))
 
 
 def _say_once_that_kernels_are_missing() -> None:

@@ -35,7 +35,7 @@ def operator(name: str, outputs: _Outputs) -> Callable[[Callable[..., None]], _O
     return register
 
 
-def objection(*tensors: Tensor | None) -> str | None:
+def unsupported_reason(*tensors: Tensor | None) -> str | None:
     """Why no kernel with a hand-written backward pass can take these tensors, if so."""
     if torch.compiler.is_exporting():
         return "an exported program must hold only torch's own operators"

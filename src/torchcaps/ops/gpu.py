@@ -37,7 +37,7 @@ def describe() -> Description:
     return {"available": reason is None, "reason": reason}
 
 
-def objection(tensor: Tensor, requested: Backend, comparison: Comparison) -> str | None:
+def unsupported_reason(tensor: Tensor, requested: Backend, comparison: Comparison) -> str | None:
     """Why a Triton kernel cannot take this tensor, or None.
 
     For "auto" that includes the verdict of `comparison`, which runs once on each device.
@@ -46,10 +46,10 @@ def objection(tensor: Tensor, requested: Backend, comparison: Comparison) -> str
         return "it was not asked for"
     if tensor.dtype != torch.float32:
         return f"its kernels compute in float32, not {tensor.dtype}"
-    return _device_objection(tensor.device, comparison if requested == "auto" else None)
+    return _unsupported_device_reason(tensor.device, comparison if requested == "auto" else None)
 
 
-def _device_objection(device: torch.device, comparison: Comparison | None) -> str | None:
+def _unsupported_device_reason(device: torch.device, comparison: Comparison | None) -> str | None:
     if reason := _missing_triton() or _broken_triton():
         return reason
     if _interpreting():
@@ -67,7 +67,7 @@ def _device_objection(device: torch.device, comparison: Comparison | None) -> st
 
 # What torch.compiler.assume_constant_result does, without importing the compiler: torch.compile
 # calls the function while tracing and keeps its answer.
-_device_objection._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_unsupported_device_reason._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _missing_triton() -> str | None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchcaps.ops.checks import check_device, check_shape, check_tensor
 
 
-def presence(name: str, labels: Tensor, like: Tensor) -> Tensor:
+def to_multi_hot(name: str, labels: Tensor, like: Tensor) -> Tensor:
     """Labels [B] or [B, J] as [B, J], 1 for each class present, in the dtype of `like` [B, J]."""
     check_tensor(name, labels)
     check_device(name, labels, like)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from torchcaps.ops.checks import check_floating, check_shape
-from torchcaps.ops.labels import presence
-from torchcaps.ops.precision import widened
+from torchcaps.ops.labels import to_multi_hot
+from torchcaps.ops.precision import at_least_float32
 
 
 def margin_loss(
@@ -34,8 +34,8 @@ def margin_loss(
     """
     check_floating("scores", scores)
     check_shape("scores", scores, ("B", "J"))
-    scores = widened(scores)
-    present = presence("target", target, scores)
+    scores = at_least_float32(scores)
+    present = to_multi_hot("target", target, scores)
     too_short = present * (m_plus - scores).relu().square()
     too_long = (1 - present) * (scores - m_minus).relu().square()
     return (too_short + absent_weight * too_long).sum() / max(scores.shape[0], 1)

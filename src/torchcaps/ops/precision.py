@@ -19,7 +19,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def widened(tensor: Tensor) -> Tensor:
+def at_least_float32(tensor: Tensor) -> Tensor:
     """The tensor in at least float32, for sums that half precision would spoil."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

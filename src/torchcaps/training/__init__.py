@@ -1,9 +1,7 @@
-"""Training, evaluation and prediction: what the commands call."""
+"""Training. It also exports `torchcaps.inference`'s functions, as the first release did."""
 
-from torchcaps.training.evaluation import evaluate
-from torchcaps.training.prediction import predict
-from torchcaps.training.spreadsheet import write_csv
-from torchcaps.training.start import train
+from torchcaps.inference import evaluate, predict, write_csv
 from torchcaps.training.system import info
+from torchcaps.training.trainer import train
 
 __all__ = ["evaluate", "info", "predict", "train", "write_csv"]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchcaps.data import Draw, Split, augment
-from torchcaps.data.transfer import sent
+from torchcaps.devices import to_device
 from torchcaps.training import seeds
-from torchcaps.training.processes import Processes
+from torchcaps.training.distributed import Processes
 from torchcaps.training.recipe import Recipe
 
 _CHUNK_VALUES = 2**22
@@ -74,7 +74,7 @@ class Batches:
         order = self._rows[torch.randperm(len(self._rows), generator=shuffle)]
         # Batches of nearly equal size: a last one of a single image would be a step of noise.
         on_host = order.tensor_split(self.steps_per_epoch)
-        on_device = sent(order, self._processes.device).tensor_split(self.steps_per_epoch)
+        on_device = to_device(order, self._processes.device).tensor_split(self.steps_per_epoch)
         for index in range(first, self.steps_per_epoch):
             generator = seeds.generator(self._seed, "augmentation", epoch, index)
             vary = partial(augment, **self._augmentation.keywords(done()), generator=generator)
@@ -93,7 +93,7 @@ class Batches:
     def _stored(self, on_host: Tensor, rows: Tensor, vary: Callable[[Tensor], Tensor]) -> Batch:
         mine, count = self._share(len(rows))
         if self._resident is None:
-            images = sent(self._split.images(on_host[mine]), rows.device)
+            images = to_device(self._split.images(on_host[mine]), rows.device)
         else:
             images = self._resident[rows[mine]]
         if len(images) < len(rows):  # An image's draws depend on its place in the whole batch.
@@ -105,11 +105,11 @@ class Batches:
     def _generated(self, drawn: Draw, vary: Callable[[Tensor], Tensor]) -> Batch:
         device, total = self._processes.device, len(drawn.images)
         mine, count = self._share(total)
-        labels = sent(drawn.labels[mine], device)
+        labels = to_device(drawn.labels[mine], device)
         if drawn.objects is None or drawn.targets is None:
-            return Batch(vary(sent(drawn.images, device))[mine], labels, count, total)
+            return Batch(vary(to_device(drawn.images, device))[mine], labels, count, total)
         # As further channels of their image, the targets move with it.
-        stack = sent(torch.cat([drawn.images[:, None], drawn.targets], dim=1), device)
+        stack = to_device(torch.cat([drawn.images[:, None], drawn.targets], dim=1), device)
         moved = vary(stack.flatten(1, 2)).reshape(stack.shape)[mine]
-        objects = sent(drawn.objects[mine], device)
+        objects = to_device(drawn.objects[mine], device)
         return Batch(moved[:, 0], labels, count, total, objects, moved[:, 1:])

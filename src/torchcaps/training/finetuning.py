@@ -7,14 +7,14 @@ from typing import Any
 
 from torchcaps.checkpoint import Run, load
 from torchcaps.data import Data, load_data
-from torchcaps.data.messages import notice
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import notice
 from torchcaps.models import Classifier
 
 _CHOSEN_FROM_CLASS_COUNT = ("absent_weight", "shared")
 
 
-class Origin:
+class InitialWeights:
     """The run that a fine-tuning starts from."""
 
     def __init__(self, run: Run) -> None:

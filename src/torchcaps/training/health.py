@@ -10,7 +10,7 @@ from torchcaps.training.recipe import Recipe
 _LEAST_SPREAD = 0.005
 _FEWEST_IMAGES = 4
 # With a larger standard error, a few unlucky images would make a sound network look like guessing.
-_MOST_ERROR = 0.125
+_MAX_ERROR = 0.125
 
 
 def collapse(scores: Tensor) -> str | None:
@@ -31,8 +31,8 @@ def is_chance(balanced_accuracy: float, labels: Tensor) -> bool:
     sizes = [size for size in labels.bincount().tolist() if size]
     chance = 1 / len(sizes)
     error = chance * math.sqrt(sum(chance * (1 - chance) / size for size in sizes))
-    can_tell = len(sizes) > 1 and error <= _MOST_ERROR
-    return can_tell and balanced_accuracy <= chance + min(2 * error, _MOST_ERROR)
+    can_tell = len(sizes) > 1 and error <= _MAX_ERROR
+    return can_tell and balanced_accuracy <= chance + min(2 * error, _MAX_ERROR)
 
 
 def _lower_rate(recipe: Recipe) -> str:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from torchcaps.checkpoint.model import load_weights
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.metrics import correct
+from torchcaps.inference.precision import computing_in
 from torchcaps.models import Classifier, capsule_loss
 from torchcaps.training import seeds
 from torchcaps.training.batches import Batch
-from torchcaps.training.metrics import correct
+from torchcaps.training.distributed import Processes
 from torchcaps.training.optimization import make_optimizers, update_average
-from torchcaps.training.precision import computing_in
-from torchcaps.training.processes import Processes
 from torchcaps.training.recipe import Recipe
 
 
@@ -39,7 +39,7 @@ class Learner:
         self._loss_keywords = asdict(recipe.loss)
 
     def step(self, batch: Batch, step: int, rate: float) -> Tensor:
-        """Learns from a batch. Returns its summed loss and its number right, unread."""
+        """Learns from a batch. Returns [loss sum, correct count] without a host sync."""
         device = self.processes.device
         seeds.seed_defaults(device, self._seed, "dropout", step, self.processes.rank)
         with computing_in(self.precision, device):
@@ -48,7 +48,9 @@ class Learner:
                 out, batch.images, batch.labels, targets=batch.targets, **self._loss_keywords
             )
         # Gradients are averaged over processes, whose parts of the batch may differ in size.
-        self.scaler.scale(loss * (batch.counted * self.processes.size / batch.total)).backward()
+        self.scaler.scale(
+            loss * (batch.counted * self.processes.world_size / batch.total)
+        ).backward()
         if self.recipe.clip_norm:
             for optimizer in self._optimizers:
                 self.scaler.unscale_(optimizer)

@@ -8,17 +8,17 @@ from typing import Any, NoReturn
 import torch
 
 from torchcaps.data import Data
-from torchcaps.data.messages import warn
-from torchcaps.data.transfer import sent
+from torchcaps.devices import to_device
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import warn
 from torchcaps.progress import ProgressBar
 from torchcaps.training import health
 from torchcaps.training.batches import Batches
+from torchcaps.training.checkpointer import Checkpointer, TrainState
 from torchcaps.training.interruption import deferred_signals
-from torchcaps.training.keeper import Keeper, Position
 from torchcaps.training.learner import Learner
 from torchcaps.training.optimization import learning_rate
-from torchcaps.training.validation import Verdict, headline, judge, kept_epoch
+from torchcaps.training.validation import ValidationResult, headline, kept_epoch, validate
 
 # A fresh network's scores are all alike too; it has this many steps to change that.
 _STEPS_BEFORE_COLLAPSE = 50
@@ -32,36 +32,43 @@ def steps_between_reads(device: torch.device) -> int:
 class Loop:
     """Takes a learner through the rest of its epochs."""
 
-    def __init__(self, learner: Learner, data: Data, batches: Batches, keeper: Keeper) -> None:
-        self._learner, self._data, self._batches, self._keeper = learner, data, batches, keeper
+    def __init__(
+        self, learner: Learner, data: Data, batches: Batches, checkpointer: Checkpointer
+    ) -> None:
+        self._learner, self._data, self._batches, self._checkpointer = (
+            learner,
+            data,
+            batches,
+            checkpointer,
+        )
         self._recipe, self._processes = learner.recipe, learner.processes
         self._steps = (self._recipe.epochs or 0) * batches.steps_per_epoch  # 0 in a timed run.
         self._warned = False
-        self.position = keeper.restore()
+        self.state = checkpointer.restore()
 
     @property
     def kept_epoch(self) -> int | None:
-        return kept_epoch(self.position.metrics, self._recipe.keep)
+        return kept_epoch(self.state.metrics, self._recipe.keep)
 
     @property
     def _epoch(self) -> int:
-        return len(self.position.metrics) + 1
+        return len(self.state.metrics) + 1
 
     def _done(self) -> float:
         """The share of the run that is done."""
-        return self.position.step / self._steps if self._steps else self.position.spent
+        return self.state.step / self._steps if self._steps else self.state.spent
 
     def run(self, progress: bool, finish: Callable[[], None]) -> None:
         """Trains, then calls `finish`. On Ctrl-C or SIGTERM, saves and passes the signal on."""
-        size, shown = self._batches.images_per_epoch, progress and self._processes.is_first
+        size, shown = self._batches.images_per_epoch, progress and self._processes.is_rank_zero
         epochs = self._recipe.epochs
-        done = (self._epoch - 1) * size + self.position.images
-        self._keeper.save_metrics(self.position)
+        done = (self._epoch - 1) * size + self.state.images
+        self._checkpointer.save_metrics(self.state)
         with (
             deferred_signals() as signalled,
             ProgressBar("Training", (epochs or 1) * size, done=done, shown=shown) as bar,
         ):
-            while self._done() < 1 or self.position.images:
+            while self._done() < 1 or self.state.images:
                 bar.title = f"Epoch {self._epoch}" + (f"/{epochs}" if epochs else "")
                 self._clock = time.perf_counter()
                 if not self._train_epoch(bar, signalled):
@@ -74,27 +81,27 @@ class Loop:
 
     def _train_epoch(self, bar: ProgressBar, signalled: Callable[[], bool]) -> bool:
         """Takes the epoch's remaining steps, and says whether to go on."""
-        position, steps = self.position, self._batches.steps_per_epoch
-        if position.step == self._epoch * steps or self._done() >= 1:
+        state, steps = self.state, self._batches.steps_per_epoch
+        if state.step == self._epoch * steps or self._done() >= 1:
             return True  # It was saved between the last step and validation.
         device = self._processes.device
         every = steps_between_reads(device)
         sums = torch.zeros(2, device=device)
-        for batch in self._batches.rest_of_epoch(position.step, self._done):
+        for batch in self._batches.rest_of_epoch(state.step, self._done):
             started = time.perf_counter()
-            rate = learning_rate(self._recipe, position.step, steps, position.spent)
-            sums += self._learner.step(batch, position.step, rate)
-            position.step += 1
-            position.images += batch.total
+            rate = learning_rate(self._recipe, state.step, steps, state.spent)
+            sums += self._learner.step(batch, state.step, rate)
+            state.step += 1
+            state.images += batch.total
             stop = due = False
-            if position.step % every == 0 or position.step % steps == 0:
+            if state.step % every == 0 or state.step % steps == 0:
                 stop, due = self._read(sums, signalled())
-            position.step_seconds += time.perf_counter() - started
-            bar.advance(batch.total, share=position.spent)
-            if stop or (due and position.step % steps):
+            state.step_seconds += time.perf_counter() - started
+            bar.advance(batch.total, share=state.spent)
+            if stop or (due and state.step % steps):
                 self._check_weights()
                 self._count_time()
-                self._keeper.save(position)
+                self._checkpointer.save(state)
             if stop:
                 return False
             if self._done() >= 1:
@@ -103,82 +110,82 @@ class Loop:
 
     def _read(self, sums: torch.Tensor, signalled: bool) -> tuple[bool, bool]:
         """Empties the sums into the position. All processes agree on time, stopping and saving."""
-        own = torch.tensor([float(signalled), float(self._keeper.is_due()), self._spent()])
-        summed = self._processes.summed(torch.cat([sums, sent(own, sums.device)]))
-        loss, right, stop, due, self.position.spent = summed.tolist()
+        own = torch.tensor([float(signalled), float(self._checkpointer.is_due()), self._spent()])
+        totals = self._processes.all_reduce(torch.cat([sums, to_device(own, sums.device)]))
+        loss, right, stop, due, self.state.spent = totals.tolist()
         sums.zero_()
         if not math.isfinite(loss):
             self._diverged()
-        self.position.loss += loss
-        self.position.right += right
+        self.state.loss += loss
+        self.state.right += right
         return bool(stop), bool(due)
 
     def _spent(self) -> float:
         """The share of a timed run's minutes that has passed on the first process's clock."""
-        if not (self._recipe.minutes and self._processes.is_first):
+        if not (self._recipe.minutes and self._processes.is_rank_zero):
             return 0.0
-        earlier = sum(line["seconds"] for line in self.position.metrics) + self.position.seconds
+        earlier = sum(line["seconds"] for line in self.state.metrics) + self.state.seconds
         return min(1.0, (earlier + time.perf_counter() - self._clock) / (60 * self._recipe.minutes))
 
     def _end_epoch(self, bar: ProgressBar) -> None:
         self._check_weights()
-        verdict = judge(self._learner, self._data)
-        if not verdict.finite:
+        validation = validate(self._learner, self._data)
+        if not validation.finite:
             self._diverged()
         self._count_time()
-        epoch, ended = self._epoch, self.position
-        line = self._line(verdict)
-        self.position = Position(step=ended.step, spent=ended.spent, metrics=[*ended.metrics, line])
+        epoch, ended = self._epoch, self.state
+        line = self._line(validation)
+        self.state = TrainState(step=ended.step, spent=ended.spent, metrics=[*ended.metrics, line])
         last = self._done() >= 1
-        due = self._processes.on_first(lambda: self._keeper.is_due(epoch_ended=True))
+        due = self._processes.on_rank_zero(lambda: self._checkpointer.is_due(epoch_ended=True))
         if self.kept_epoch == epoch:
-            self._keeper.keep(epoch, copy=not (last or due))
+            self._checkpointer.keep(epoch, copy=not (last or due))
         if last:
-            self._keeper.save_weights()
+            self._checkpointer.save_weights()
         elif due:
-            self._keeper.save(self.position)
+            self._checkpointer.save(self.state)
         line |= _timing(ended, ended.seconds + time.perf_counter() - self._clock)
-        self._keeper.save_metrics(self.position)
+        self._checkpointer.save_metrics(self.state)
         bar.say(f"{bar.title}: loss {line['train_loss']:.4f}, {headline(line)}, {bar.pace()}")
-        self._warn(verdict, line, last)
+        self._warn(validation, line, last)
 
-    def _line(self, verdict: Verdict) -> dict[str, Any]:
-        position, steps = self.position, self._batches.steps_per_epoch
+    def _line(self, validation: ValidationResult) -> dict[str, Any]:
+        state, steps = self.state, self._batches.steps_per_epoch
         return {
             "epoch": self._epoch,
-            "step": position.step,
-            "train_loss": position.loss / position.images,
-            "train_accuracy": position.right / position.images,
-            "train_count": position.images,
-            **verdict.figures,
-            "collapsed": verdict.collapse is not None,
-            "learning_rate": learning_rate(self._recipe, position.step - 1, steps, position.spent),
-            "world_size": self._processes.size,
-            **_timing(position, position.seconds),
+            "step": state.step,
+            "train_loss": state.loss / state.images,
+            "train_accuracy": state.right / state.images,
+            "train_count": state.images,
+            **validation.figures,
+            "collapsed": validation.collapse is not None,
+            "learning_rate": learning_rate(self._recipe, state.step - 1, steps, state.spent),
+            "world_size": self._processes.world_size,
+            **_timing(state, state.seconds),
         }
 
     def _count_time(self) -> None:
         now = time.perf_counter()
-        self.position.seconds += now - self._clock
+        self.state.seconds += now - self._clock
         self._clock = now
 
     def _check_weights(self) -> None:
-        if not self._processes.on_first(self._learner.is_finite):
+        if not self._processes.on_rank_zero(self._learner.is_finite):
             self._diverged()
 
     def _diverged(self) -> NoReturn:
-        self._keeper.save_weights()
+        self._checkpointer.save_weights()
         precision = self._learner.precision
         raise TorchcapsError(
             health.divergence(self._recipe, precision, self._epoch, self.kept_epoch)
         )
 
-    def _warn(self, verdict: Verdict, line: Mapping[str, Any], last: bool) -> None:
-        if self._warned or not self._processes.is_first:
+    def _warn(self, validation: ValidationResult, line: Mapping[str, Any], last: bool) -> None:
+        if self._warned or not self._processes.is_rank_zero:
             return
-        if verdict.collapse and (last or line["step"] >= _STEPS_BEFORE_COLLAPSE):
-            problem = f"training has collapsed in epoch {line['epoch']}: {verdict.collapse}"
-        elif last and verdict.at_chance:
+        if validation.collapse and (last or line["step"] >= _STEPS_BEFORE_COLLAPSE):
+            problem = f"training has collapsed in epoch {line['epoch']}: {validation.collapse}"
+        elif last and validation.at_chance:
             problem = "training ended no better than chance on the validation images"
         else:
             return
@@ -186,9 +193,9 @@ class Loop:
         warn(f"{problem} (loss {line['train_loss']:.3f}). {health.advice(self._recipe)}")
 
 
-def _timing(position: Position, seconds: float) -> dict[str, float]:
+def _timing(state: TrainState, seconds: float) -> dict[str, float]:
     return {
         "seconds": seconds,
-        "step_seconds": position.step_seconds,
-        "images_per_second": position.images / seconds,
+        "step_seconds": state.step_seconds,
+        "images_per_second": state.images / seconds,
     }

@@ -9,17 +9,18 @@ import torch
 
 from torchcaps.checkpoint import Run
 from torchcaps.data import Data, Split
-from torchcaps.data.messages import notice, some, warn
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, warn
 from torchcaps.models import Classifier, create_model
 from torchcaps.models.registry import option_names
 from torchcaps.ops.backends import Backend
+from torchcaps.settings import parse
 from torchcaps.training import seeds
 from torchcaps.training.batches import epoch_rows
-from torchcaps.training.finetuning import Origin
-from torchcaps.training.recipe import Recipe, parse
+from torchcaps.training.finetuning import InitialWeights
+from torchcaps.training.recipe import Recipe
 
-_MOST_DARK_MEAN = 0.2  # MNIST's mean pixel is 0.13.
+_MAX_DARK_MEAN = 0.2  # MNIST's mean pixel is 0.13.
 _SAMPLE = 256
 
 
@@ -40,7 +41,7 @@ def make_plan(
     *,
     seed: int,
     backend: Backend,
-    origin: Origin | None,
+    initial: InitialWeights | None,
     previous: Run | None,
 ) -> Plan:
     """Makes every choice, or takes them all from the `previous` run that is being resumed."""
@@ -55,22 +56,24 @@ def make_plan(
     assert data.train is not None
     if previous is None:
         recipe = recipe.fitted(len(epoch_rows(data.train.labels, recipe.balance)))
-    options = previous.options if previous else _options(name, data, recipe, origin)
+    options = previous.options if previous else _options(name, data, recipe, initial)
     seeds.seed_defaults(torch.device("cpu"), seed, "weights")
     model = create_model(name, backend=backend, **options)
     model.class_names = list(data.class_names)
     model.preprocess, model.multi_label = data.preprocessing, data.multi_label
-    if origin is not None:
-        origin.copy_into(model)
+    if initial is not None:
+        initial.copy_into(model)
     return Plan(model, data, data.train, recipe)
 
 
-def _options(name: str, data: Data, recipe: Recipe, origin: Origin | None) -> dict[str, Any]:
-    options = (origin.options(data) if origin else {}) | recipe.options
+def _options(
+    name: str, data: Data, recipe: Recipe, initial: InitialWeights | None
+) -> dict[str, Any]:
+    options = (initial.options(data) if initial else {}) | recipe.options
     if "multi_label" in option_names(name):
         options["multi_label"] = data.multi_label
     # Weights that were learned elsewhere expect the pixels as they were there.
-    if recipe.centre and origin is None and "input_mean" in option_names(name):
+    if recipe.centre and initial is None and "input_mean" in option_names(name):
         assert data.train is not None
         options.setdefault("input_mean", _input_mean(data.train))
     return options | {"input_shape": data.preprocessing.shape, "num_classes": len(data.class_names)}
@@ -84,7 +87,7 @@ def _input_mean(train: Split) -> float:
     """
     rows = torch.linspace(0, len(train) - 1, min(len(train), _SAMPLE)).long()
     mean = torch.cat([train.images(few).mean((1, 2, 3)) for few in rows.split(16)]).mean().item()
-    return round(mean, 2) if mean > _MOST_DARK_MEAN else 0.0
+    return round(mean, 2) if mean > _MAX_DARK_MEAN else 0.0
 
 
 def check_trainable(data: Data) -> None:
@@ -92,7 +95,8 @@ def check_trainable(data: Data) -> None:
         raise TorchcapsError(f"{data.source} has no training images")
     if len(data.class_names) < 2 and not data.multi_label:
         raise TorchcapsError(
-            f"{data.source} has only the class {some(data.class_names)}: training needs two or more"
+            f"{data.source} has only the class {format_list(data.class_names)}: "
+            "training needs two or more"
         )
 
 

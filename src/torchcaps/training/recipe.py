@@ -1,41 +1,25 @@
 """The settings of a training, checked, and fitted to the amount of data."""
 
-import difflib
 import math
-import numbers
-import operator
-from collections.abc import Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
-from types import NoneType
-from typing import Any, Literal, Self, TypeVar, get_args, get_origin
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, Self
 
-from torchcaps.errors import TorchcapsError
+from torchcaps.settings import Amount, Count, CountOrZero, Positive, Share, ShareBelowOne
 
 _SMALLEST_BATCH = 16
-_BOUNDS = {
-    "at_least": operator.ge,
-    "above": operator.gt,
-    "at_most": operator.le,
-    "below": operator.lt,
-}
-_Table = TypeVar("_Table")
-
-
-def _number(default: float | None, **bounds: float) -> Any:
-    return field(default=default, metadata=bounds)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """The keywords of `torchcaps.data.augment`, and how they fade."""
 
-    shift: int = _number(0, at_least=0)
-    rotation: float = _number(0.0, at_least=0)
-    scale: float = _number(0.0, at_least=0, below=1)
-    shear: float = _number(0.0, at_least=0)
-    elastic: float = _number(0.0, at_least=0)
+    shift: CountOrZero = 0
+    rotation: Amount = 0.0
+    scale: ShareBelowOne = 0.0
+    shear: Amount = 0.0
+    elastic: Amount = 0.0
     flip: bool = False
-    fade: float = _number(0.0, at_least=0, at_most=1)
+    fade: Share = 0.0
 
     def keywords(self, done: float) -> dict[str, Any]:
         """The keywords once this share of the run is done."""
@@ -51,10 +35,10 @@ class Augmentation:
 class Loss:
     """The keywords of `torchcaps.capsule_loss`."""
 
-    m_plus: float = _number(0.9, at_least=0, at_most=1)
-    m_minus: float = _number(0.1, at_least=0, at_most=1)
-    absent_weight: float | None = _number(None, at_least=0)
-    reconstruction_weight: float | None = _number(None, at_least=0)
+    m_plus: Share = 0.9
+    m_minus: Share = 0.1
+    absent_weight: Amount | None = None
+    reconstruction_weight: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,34 +49,34 @@ class Recipe:
     training as it was.
     """
 
-    epochs: int | None = _number(None, at_least=1)
-    minutes: float | None = _number(None, above=0)
-    target_images: int = _number(1, at_least=1)
-    min_epochs: int = _number(1, at_least=1)
-    max_epochs: int | None = _number(None, at_least=1)
-    batch_size: int = _number(128, at_least=1)
-    min_steps: int = _number(0, at_least=0)
+    epochs: Count | None = None
+    minutes: Positive | None = None
+    target_images: Count = 1
+    min_epochs: Count = 1
+    max_epochs: Count | None = None
+    batch_size: Count = 128
+    min_steps: CountOrZero = 0
 
     optimizer: Literal["adam", "adamw", "rmsprop", "muon"] = "adam"
-    learning_rate: float = _number(1e-3, above=0)
-    beta1: float = _number(0.9, at_least=0, below=1)
-    beta2: float = _number(0.999, at_least=0, below=1)
-    epsilon: float = _number(1e-8, above=0)
-    weight_decay: float = _number(0.0, at_least=0)
-    clip_norm: float = _number(0.0, at_least=0)
-    average: float = _number(0.0, at_least=0, below=1)
+    learning_rate: Positive = 1e-3
+    beta1: ShareBelowOne = 0.9
+    beta2: ShareBelowOne = 0.999
+    epsilon: Positive = 1e-8
+    weight_decay: Amount = 0.0
+    clip_norm: Amount = 0.0
+    average: ShareBelowOne = 0.0
 
     schedule: Literal["constant", "one-cycle", "cosine", "exponential", "inverse-time"] = "constant"
-    warmup: float = _number(0.0, at_least=0, below=1)
-    decay_rate: float = _number(0.96, above=0, at_most=1)
-    decay_steps: int = _number(2000, at_least=1)
-    min_learning_rate: float = _number(0.0, at_least=0)
-    halve_after_epoch: int | None = _number(None, at_least=1)
+    warmup: ShareBelowOne = 0.0
+    decay_rate: Annotated[float, ("above", 0), ("at_most", 1)] = 0.96
+    decay_steps: Count = 2000
+    min_learning_rate: Amount = 0.0
+    halve_after_epoch: Count | None = None
 
     centre: bool = False
-    balance: float = _number(0.0, at_least=0, at_most=1)
-    validation: float = _number(0.1, at_least=0, below=1)
-    validation_limit: int | None = _number(None, at_least=1)
+    balance: Share = 0.0
+    validation: ShareBelowOne = 0.1
+    validation_limit: Count | None = None
     keep: Literal["best", "last"] = "best"
 
     augmentation: Augmentation = field(default_factory=Augmentation)
@@ -111,62 +95,3 @@ class Recipe:
             batch //= 2
         rate = self.learning_rate * math.sqrt(batch / self.batch_size)
         return replace(self, epochs=epochs, batch_size=batch, learning_rate=rate)
-
-
-def parse(kind: type[_Table], table: object, prefix: str = "") -> _Table:
-    """A table of TOML or JSON as a `Recipe` or one of its parts."""
-    known = {entry.name: entry for entry in fields(kind)}  # type: ignore[arg-type]
-    values = {}
-    for key, value in as_table(prefix.rstrip("."), table).items():
-        if key not in known:
-            raise unknown("key", f"{prefix}{key}", [prefix + name for name in known])
-        values[key] = _checked(prefix + key, known[key], value)
-    return kind(**values)
-
-
-def as_table(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise TorchcapsError(f"{name}: expected a table, received {value!r}")
-    return dict(value)
-
-
-def unknown(what: str, name: str, known: Iterable[str]) -> TorchcapsError:
-    """The error for a name that is not among the known ones."""
-    names = list(known)
-    close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
-    hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(names)}"
-    return TorchcapsError(f"unknown {what} {name!r}: {hint}")
-
-
-def _checked(name: str, entry: Field[Any], value: Any) -> Any:
-    kind: Any = entry.type
-    if isinstance(kind, type) and is_dataclass(kind):
-        return parse(kind, value, f"{name}.")
-    if get_origin(kind) is dict:
-        return as_table(name, value)
-    if get_origin(kind) is Literal:
-        valid, expected = value in get_args(kind), f"one of {', '.join(get_args(kind))}"
-    elif kind is bool:
-        valid, expected = isinstance(value, bool), "true or false"
-    elif value is None and NoneType in get_args(kind):
-        return None
-    else:
-        return checked_number(name, value, int in (kind, *get_args(kind)), **entry.metadata)
-    if not valid:
-        raise TorchcapsError(f"{name}: expected {expected}, received {value!r}")
-    return value
-
-
-def checked_number(name: str, value: Any, whole: bool, **bounds: float) -> Any:
-    """The value as a plain int or float, if it is `at_least`, `above`, `at_most` or `below`."""
-    if (
-        isinstance(value, numbers.Integral if whole else numbers.Real)
-        and not isinstance(value, bool)
-        and all(_BOUNDS[bound](value, limit) for bound, limit in bounds.items())
-        and value != math.inf
-    ):
-        return (int if whole else float)(value)  # type: ignore[call-overload]
-    limits = " and ".join(f"{bound.replace('_', ' ')} {limit}" for bound, limit in bounds.items())
-    raise TorchcapsError(
-        f"{name}: expected a {'whole ' * whole}number that is {limits}, received {value!r}"
-    )

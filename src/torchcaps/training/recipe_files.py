@@ -7,11 +7,13 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
-from torchcaps.checkpoint.files import PathLike, read_text
 from torchcaps.errors import TorchcapsError
+from torchcaps.files import PathLike, read_text
+from torchcaps.messages import unknown
 from torchcaps.models import list_models
 from torchcaps.models.registry import option_names
-from torchcaps.training.recipe import Recipe, as_table, parse, unknown
+from torchcaps.settings import as_table, parse
+from torchcaps.training.recipe import Recipe
 
 _FROM_DATA = ("input_shape", "num_classes", "multi_label")
 _LENGTHS = ("epochs", "minutes")  # The later one takes the place of the other.

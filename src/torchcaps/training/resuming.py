@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchcaps.checkpoint import Run, files
+from torchcaps import files
+from torchcaps.checkpoint import Run
 from torchcaps.checkpoint.folder import holds_run
 from torchcaps.checkpoint.record import read_record
-from torchcaps.data.messages import warn
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import warn
 
 
 def run_to_resume(
@@ -40,13 +41,13 @@ def run_to_resume(
             "--overwrite, or choose another --out"
         )
     run = read_record(folder)
-    objection = _objection(run, request, fingerprint)
-    if objection and not overwrite:
-        raise TorchcapsError(f"{folder} {objection}. --init starts a new run from its weights.")
-    return None if objection else run
+    refusal = _reason_to_refuse(run, request, fingerprint)
+    if refusal and not overwrite:
+        raise TorchcapsError(f"{folder} {refusal}. --init starts a new run from its weights.")
+    return None if refusal else run
 
 
-def _objection(run: Run, request: Mapping[str, Any], fingerprint: str | None) -> str | None:
+def _reason_to_refuse(run: Run, request: Mapping[str, Any], fingerprint: str | None) -> str | None:
     tables = ("request", "recipe", "data", "machine")
     if not all(isinstance(run.training.get(key), dict) for key in tables):
         return "has no training to resume"

@@ -4,7 +4,6 @@ Nothing random then has to be saved, and a resumed run draws what an uninterrupt
 """
 
 import hashlib
-from contextlib import AbstractContextManager
 
 import torch
 
@@ -23,10 +22,3 @@ def seed_defaults(device: torch.device, seed: int, *place: object) -> None:
     torch.default_generator.manual_seed(value)
     if device.type not in ("cpu", "meta"):
         torch.get_device_module(device).manual_seed(value)
-
-
-def borrowed(device: torch.device) -> AbstractContextManager[None]:
-    """A context after which the caller's random state is as it was."""
-    if device.type == "cpu":
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng(devices=[device], device_type=device.type)

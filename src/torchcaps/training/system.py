@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import torchcaps
-from torchcaps.checkpoint.device import choose_device
+from torchcaps.devices import choose_device
+from torchcaps.inference.precision import choose_precision
 from torchcaps.ops.backends import describe_backends
-from torchcaps.training.precision import choose_precision
 
 
 def info() -> dict[str, Any]:

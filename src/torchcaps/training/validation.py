@@ -7,27 +7,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchcaps.checkpoint.scoring import evaluating
 from torchcaps.data import Data, Split
-from torchcaps.data.transfer import sent
+from torchcaps.devices import to_device
+from torchcaps.inference.metrics import measure
+from torchcaps.inference.precision import computing_in
+from torchcaps.inference.scoring import evaluating
 from torchcaps.models import capsule_loss
 from torchcaps.training import health
 from torchcaps.training.learner import Learner
-from torchcaps.training.metrics import measure
-from torchcaps.training.precision import computing_in
 
 _FEWEST_TO_JUDGE = 8
 _PROBE_IMAGES = 32
 
 
-class Verdict(NamedTuple):
+class ValidationResult(NamedTuple):
     figures: dict[str, Any]  # For the epoch's line of metrics.
     finite: bool = True
     collapse: str | None = None
     at_chance: bool = False
 
 
-def judge(learner: Learner, data: Data) -> Verdict:
+def validate(learner: Learner, data: Data) -> ValidationResult:
     """Scores the validation split. If it is tiny or absent, training images show any collapse."""
     assert data.train is not None
     learner.processes.copy_buffers(learner.result)
@@ -36,7 +36,7 @@ def judge(learner: Learner, data: Data) -> Verdict:
     if data.validation is not None:
         scores, loss = _scores(learner, data.validation)
         if not scores.isfinite().all() or not loss.isfinite():
-            return Verdict({}, finite=False)
+            return ValidationResult({}, finite=False)
         measured = measure(scores, data.validation.labels, data.class_names)
         figures = {"validation_loss": loss.item()} | {
             f"validation_{name}": value
@@ -48,7 +48,9 @@ def judge(learner: Learner, data: Data) -> Verdict:
     if len(scores) < _FEWEST_TO_JUDGE:
         spaced = slice(None, None, max(1, len(data.train) // _PROBE_IMAGES))
         scores, at_chance = _scores(learner, data.train.subset(spaced))[0], False
-    return Verdict(figures, bool(scores.isfinite().all()), health.collapse(scores), at_chance)
+    return ValidationResult(
+        figures, bool(scores.isfinite().all()), health.collapse(scores), at_chance
+    )
 
 
 def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
@@ -59,12 +61,12 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
     loss, start = torch.zeros((), device=device), mine.start
     with evaluating(model), computing_in(learner.precision, device):
         for images, labels in split.subset(mine).batches(learner.recipe.batch_size):
-            images, labels = sent(images, device), sent(labels, device)
+            images, labels = to_device(images, device), to_device(labels, device)
             out = model(images)
             loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
             scores[start : start + len(images)] = out.scores
             start += len(images)
-    return processes.summed(scores).cpu(), processes.summed(loss).cpu() / len(split)
+    return processes.all_reduce(scores).cpu(), processes.all_reduce(loss).cpu() / len(split)
 
 
 def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:

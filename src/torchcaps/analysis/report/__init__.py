@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from torchcaps import files
 from torchcaps.analysis.report.figures import figures
 from torchcaps.analysis.report.findings import gather
 from torchcaps.analysis.report.subject import open_subject
-from torchcaps.checkpoint import files
-from torchcaps.checkpoint.scoring import own_data
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.scoring import own_data
 
 
 def make_report(

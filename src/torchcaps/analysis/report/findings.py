@@ -19,7 +19,7 @@ from torchcaps.analysis.routing import Routing, trace_routing
 from torchcaps.progress import ProgressBar
 
 SHOWN_MISTAKES = 12
-MOST_PERTURBED_VALUES = 2_800_000  # Ten of AR CapsNet's MNIST grids.
+MAX_PERTURBED_VALUES = 2_800_000  # Ten of AR CapsNet's MNIST grids.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +135,6 @@ def _perturb_examples(subject: Subject, sample: Sample) -> list[Perturbation]:
     for row, label in zip(sample.examples, sample.example_classes.tolist(), strict=True):
         image = subject.split.images([row])[0]
         grids.append(perturb(subject.model, image, label if label >= 0 else None))
-        if (len(grids) + 1) * math.prod(grids[0].pictures.shape) > MOST_PERTURBED_VALUES:
+        if (len(grids) + 1) * math.prod(grids[0].pictures.shape) > MAX_PERTURBED_VALUES:
             break
     return grids

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from torchcaps.analysis.report import charts, pictures, routing_maps
 from torchcaps.analysis.report.figures import Figures
-from torchcaps.analysis.report.findings import MOST_PERTURBED_VALUES, Findings
+from torchcaps.analysis.report.findings import MAX_PERTURBED_VALUES, Findings
 from torchcaps.models.ar_capsnet import AttentionClassifier
 
 _MODEL_TITLES = {
@@ -19,7 +19,7 @@ _MODEL_TITLES = {
     "ar-capsnet-small": "small AR CapsNet",
     "cnn": "CNN",
 }
-_MOST_CONFUSED_PAIRS = 8
+_MAX_CONFUSED_PAIRS = 8
 # Control characters, overrides of the writing direction, and the stand-ins for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -53,11 +53,11 @@ def render(findings: Findings, figures: Figures) -> str:
             training_curves=_training_curves(figures["training"] or []),
             confused_pairs=_confused_pairs(confusion),
             sheets=[
-                pictures.sheet(grid.pictures, MOST_PERTURBED_VALUES)
+                pictures.sheet(grid.pictures, MAX_PERTURBED_VALUES)
                 for grid in findings.perturbations
             ],
             map_tables=routing and routing_maps.map_tables(routing, names),
-            most_maps=routing_maps.MOST_SHOWN,
+            most_maps=routing_maps.MAX_SHOWN,
         )
     return _UNPRINTABLE.sub("\ufffd", page)
 
@@ -91,6 +91,6 @@ def _training_curves(metrics: Sequence[Mapping[str, Any]]) -> dict[str, dict[str
 def _confused_pairs(confusion: np.ndarray) -> list[tuple[int, int, int]]:
     """The commonest (true, predicted, count) off the diagonal."""
     wrong = confusion - np.diag(confusion.diagonal())
-    commonest = np.argsort(-wrong, axis=None, kind="stable")[:_MOST_CONFUSED_PAIRS]
+    commonest = np.argsort(-wrong, axis=None, kind="stable")[:_MAX_CONFUSED_PAIRS]
     pairs = (divmod(int(cell), len(wrong)) for cell in commonest)
     return [(true, given, int(wrong[true, given])) for true, given in pairs if wrong[true, given]]

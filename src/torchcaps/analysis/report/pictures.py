@@ -14,7 +14,7 @@ from PIL import Image
 
 # Orange and blue differ for colour-blind readers too, and add up to white where both draw.
 TINTS = np.array([[1.0, 0.55, 0.0], [0.0, 0.45, 1.0]])
-_MOST_VALUES = 24_000  # In one picture, which keeps the page small for any input size.
+_MAX_VALUES = 24_000  # In one picture, which keeps the page small for any input size.
 
 
 def data_url(kind: str, content: bytes) -> str:
@@ -23,7 +23,7 @@ def data_url(kind: str, content: bytes) -> str:
 
 def picture(image: np.ndarray) -> str:
     """An image [C, H, W] in 0..1."""
-    return _png(_viewable(image[None], _MOST_VALUES)[0])
+    return _png(_viewable(image[None], _MAX_VALUES)[0])
 
 
 def tinted(images: np.ndarray, first: int = 0) -> str:

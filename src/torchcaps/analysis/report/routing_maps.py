@@ -7,8 +7,8 @@ import numpy as np
 
 from torchcaps.analysis.routing import Routing
 
-MOST_SHOWN = 10  # Classes, or channels, along one side of a table.
-_MOST_BYTES = 1_200_000
+MAX_SHOWN = 10  # Classes, or channels, along one side of a table.
+_MAX_BYTES = 1_200_000
 _BYTES_AROUND_A_MAP = 250
 
 
@@ -34,11 +34,11 @@ def map_tables(routing: Routing, names: Sequence[str]) -> list[list[MapTable]]:
     build = _iterations if routing.kind == "dynamic" else _layers
     tables = [build(routing, image, names) for image in range(len(routing.scores))]
     size = sum(3 * t.maps.size + _BYTES_AROUND_A_MAP * t.maps[..., 0, 0].size for t in tables[0])
-    return tables[: max(1, _MOST_BYTES // size)]
+    return tables[: max(1, _MAX_BYTES // size)]
 
 
 def _shown_classes(scores: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    shown = np.sort(np.argsort(-scores, kind="stable")[:MOST_SHOWN])
+    shown = np.sort(np.argsort(-scores, kind="stable")[:MAX_SHOWN])
     return shown, [f"{names[label]}\n{scores[label]:.2f}" for label in shown]
 
 
@@ -59,12 +59,12 @@ def _iterations(routing: Routing, image: int, names: Sequence[str]) -> list[MapT
 def _layers(routing: Routing, image: int, names: Sequence[str]) -> list[MapTable]:
     tables = []
     for layer, stage in enumerate(routing.maps, start=1):
-        maps = stage[image].transpose(3, 2, 0, 1)[:MOST_SHOWN]
+        maps = stage[image].transpose(3, 2, 0, 1)[:MAX_SHOWN]
         if layer == len(routing.maps):
             shown, headings = _shown_classes(routing.scores[image], names)
             title, corner = f"Layer {layer}: the class capsules", "class\nscore"
         else:
-            shown = np.arange(maps.shape[1])[:MOST_SHOWN]
+            shown = np.arange(maps.shape[1])[:MAX_SHOWN]
             headings = [str(channel) for channel in shown]
             title, corner = f"Layer {layer}: at each position", "output"
         table = MapTable(

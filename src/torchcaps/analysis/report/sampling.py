@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_MOST_SCORED = 10_000
+_MAX_SCORED = 10_000
 _EXAMPLES = 10
-_MOST_ROUTED = 32
+_MAX_ROUTED = 32
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,10 +33,10 @@ def choose(labels: np.ndarray, *, samples: int, image: int | None, seed: int) ->
         label = labels[first] if labels.ndim == 1 else next(iter(np.flatnonzero(labels[first])), -1)
         examples = {first: int(label)} | examples
     return Sample(
-        scored=np.sort(order[: max(_MOST_SCORED, samples)]),
+        scored=np.sort(order[: max(_MAX_SCORED, samples)]),
         examples=np.array(list(examples)),
         example_classes=np.array(list(examples.values())),
-        routed=order[: min(_MOST_ROUTED, samples)],
+        routed=order[: min(_MAX_ROUTED, samples)],
         moved=rows[: (samples + 1) // 2],
         moved_classes=classes[: (samples + 1) // 2],
         distorted=order[:samples],

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcaps import files
 from torchcaps.analysis.inference import Progress, array, batches, evaluating, for_model
-from torchcaps.checkpoint import Run, files, load, read_run
+from torchcaps.checkpoint import Run, load, read_run
 from torchcaps.data import Split, load_data
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier

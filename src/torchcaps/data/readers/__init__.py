@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from torchcaps.data.listing import SPLITS, split_named
-from torchcaps.data.messages import reading, some
-from torchcaps.data.parts import Hints, Parts
+from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.readers import builtin, generated, memory, paths
 from torchcaps.data.splits import Data
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, reading
 
 
 def describe(source: Any) -> str:
@@ -36,7 +36,7 @@ def can_open(text: str) -> bool:
     return made is not None and can_open(made[1])
 
 
-def open_source(source: Any, hints: Hints, title: str = "") -> Parts:
+def open_source(source: Any, hints: ReadOptions, title: str = "") -> RawSplits:
     """Recognise a source and list its splits, without reading their images."""
     title = title or f"the {describe(source)}"
     if isinstance(source, Data):
@@ -63,7 +63,7 @@ def _is_item(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and type(value[0]) is not type(value[1])
 
 
-def _open_path_or_name(text: str, hints: Hints) -> Parts:
+def _open_path_or_name(text: str, hints: ReadOptions) -> RawSplits:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown user)
     with reading(path):
         exists = bool(text) and path.exists()
@@ -73,15 +73,15 @@ def _open_path_or_name(text: str, hints: Hints) -> Parts:
         return builtin.read(text.casefold(), hints)
     if made := generated.parse(text):
         name, source = made
-        own = Hints(channels_last=hints.channels_last, label_column=hints.label_column)
+        own = ReadOptions(channels_last=hints.channels_last, label_column=hints.label_column)
         return generated.read(name, _open_path_or_name(source, own))
     names = ", ".join([*builtin.NAMES, *generated.NAMES])
     raise TorchcapsError(f"{text!r} is neither a path that exists nor one of {names}")
 
 
-def _open_mapping(sources: Mapping[Any, Any], hints: Hints) -> Parts:
+def _open_mapping(sources: Mapping[Any, Any], hints: ReadOptions) -> RawSplits:
     given = {key: source for key, source in sources.items() if source is not None}
-    parts: Parts = {}
+    parts: RawSplits = {}
     for key, source in given.items():
         split = split_named(str(key))
         if split is None or split in parts:
@@ -92,6 +92,7 @@ def _open_mapping(sources: Mapping[Any, Any], hints: Hints) -> Parts:
         parts[split] = inner.get(split) or next(iter(inner.values()))
     if not parts or len(parts) < len(given):
         raise TorchcapsError(
-            f"a dict of splits has the keys {', '.join(SPLITS)}, not {some(list(given)) or 'none'}"
+            f"a dict of splits has the keys {', '.join(SPLITS)}, "
+            f"not {format_list(list(given)) or 'none'}"
         )
     return parts

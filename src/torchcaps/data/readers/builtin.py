@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tarfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,12 +12,13 @@ from pathlib import Path
 import pooch
 from filelock import FileLock
 
-from torchcaps.data.messages import notice, progress
-from torchcaps.data.parts import Hints, Parts
+from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.readers import cifar, idx
 from torchcaps.data.readers.files import unpacked
 from torchcaps.data.storage import cache_folder, writing_cache
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import notice
+from torchcaps.progress import ProgressBar
 
 SAMPLE_FOLDER = Path(__file__).parents[1] / "mnist_sample"
 
@@ -99,7 +100,7 @@ DOWNLOADS = {
 NAMES = ("mnist-sample", *DOWNLOADS)
 
 
-def read(name: str, hints: Hints) -> Parts:
+def read(name: str, hints: ReadOptions) -> RawSplits:
     """The splits of a named data set."""
     if name == "mnist-sample":
         return idx.read_folder([SAMPLE_FOLDER / file for file in _IDX_FILES], hints)
@@ -148,11 +149,12 @@ def _fetch(name: str) -> list[Path]:
 class _Bar:
     """The part of tqdm's interface that pooch uses, over a rich progress bar."""
 
-    def __init__(self, advance: Callable[[int, int], None]) -> None:
-        self.total, self._advance = 0, advance
+    def __init__(self, bar: ProgressBar) -> None:
+        self.total, self._bar = 0, bar
 
     def update(self, count: int) -> None:
-        self._advance(count, self.total)
+        self._bar.total = self.total
+        self._bar.advance(count)
 
     def reset(self) -> None:
         pass
@@ -168,8 +170,8 @@ def _download(path: Path, mirrors: tuple[str, ...], checksum: str) -> str | None
     for mirror in mirrors:
         url = mirror + path.name
         try:
-            with progress(f"Downloading {path.name}", 0, delay=0) as advance:
-                fetcher = pooch.HTTPDownloader(_Bar(advance), chunk_size=2**16, timeout=30)
+            with ProgressBar(f"Downloading {path.name}", 0, unit="bytes", delay=0) as bar:
+                fetcher = pooch.HTTPDownloader(_Bar(bar), chunk_size=2**16, timeout=30)
                 pooch.retrieve(url, f"sha256:{checksum}", path.name, path.parent, None, fetcher)
             return None
         except HTTPError as error:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from torchcaps.data import labels
-from torchcaps.data.messages import notice, warn
-from torchcaps.data.parts import Hints
+from torchcaps.data.parts import ReadOptions
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import notice, warn
 
 _FAILED = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])|nan|NaN|<NA>")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average|mean):?", re.IGNORECASE)
@@ -37,7 +37,7 @@ def _whole(name: str) -> str:
 
 
 def read_labels(
-    cells: Sequence[Sequence[str]], heading: str, hints: Hints, where: Callable[[int], str]
+    cells: Sequence[Sequence[str]], heading: str, hints: ReadOptions, where: Callable[[int], str]
 ) -> labels.Labels:
     """The labels of images that have one cell each, or several.
 
@@ -82,7 +82,7 @@ def _split(text: str, separators: str) -> list[str]:
     return [_whole(piece) for piece in pieces if piece]
 
 
-def _lists(texts: list[str], heading: str, hints: Hints, where: str) -> dict[str, list[str]]:
+def _lists(texts: list[str], heading: str, hints: ReadOptions, where: str) -> dict[str, list[str]]:
     """The names in each different cell."""
     if hints.multi_label is False:
         return {text: [text] for text in texts}

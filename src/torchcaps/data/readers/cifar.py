@@ -9,11 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import labels, limits
-from torchcaps.data.messages import reading
-from torchcaps.data.parts import ArrayPart, Hints, Part, Parts, index_name, stream_chunks
+from torchcaps.data.parts import (
+    ArraySplit,
+    RawSplit,
+    RawSplits,
+    ReadOptions,
+    index_name,
+    stream_chunks,
+)
 from torchcaps.data.pixels import BYTE
 from torchcaps.data.readers.files import by_split
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import reading
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 NAMES_FILE = "batches.meta.txt"
@@ -25,7 +32,7 @@ def is_batch(path: Path) -> bool:
     return re.fullmatch(r"(data|test)_batch(_\d+)?\.bin", path.name.casefold()) is not None
 
 
-def read(files: Sequence[Path], hints: Hints) -> Parts:
+def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
     """Some batches, split by their names."""
     layout = replace(hints, channels_last=False)
     groups = by_split(files, numbered=True)
@@ -53,7 +60,7 @@ def _class_names(folder: Path) -> Sequence[str]:
     return [name for line in lines if (name := labels.clean_name(line))]
 
 
-def _read_batches(files: Sequence[Path], hints: Hints) -> Part:
+def _read_batches(files: Sequence[Path], hints: ReadOptions) -> RawSplit:
     names, found = _class_names(files[0].parent), []
     for path in files:
         codes = np.concatenate([records[:, 0].copy() for records in _records(path)])
@@ -68,6 +75,6 @@ def _read_batches(files: Sequence[Path], hints: Hints) -> Part:
         for path in files:
             yield from (records[:, 1:].reshape(-1, 3, 32, 32) for records in _records(path))
 
-    return ArrayPart(
+    return ArraySplit(
         str(files[0]), labels.from_names(found), index_name, files, chunks, hints, BYTE
     )

@@ -9,14 +9,14 @@ import numpy as np
 
 from torchcaps.data import labels
 from torchcaps.data.listing import split_mentioned
-from torchcaps.data.messages import notice, warn
-from torchcaps.data.parts import Hints, Part, Parts
+from torchcaps.data.parts import RawSplit, RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers.cells import mark, read_labels
 from torchcaps.data.readers.folders import picture_files
 from torchcaps.data.readers.locating import Locator
 from torchcaps.data.readers.sheet import Row, Sheet, is_index_heading, simplified
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import notice, warn
 
 _FILE_HEADING = re.compile(r"(image|img|picture|photo)?(file)?(name|path|id)?s?")
 _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")
@@ -60,7 +60,7 @@ def label_columns(sheet: Sheet, files: int) -> tuple[list[int], bool]:
     return found or numbered, False
 
 
-def read(sheet: Sheet, files: int, hints: Hints) -> Parts:
+def read(sheet: Sheet, files: int, hints: ReadOptions) -> RawSplits:
     """The table's splits: one, unless a column names them."""
     columns, are_classes = label_columns(sheet, files)
     if not columns:
@@ -77,9 +77,9 @@ def _read_split(
     files: int,
     columns: Sequence[int],
     are_classes: bool,
-    hints: Hints,
+    hints: ReadOptions,
     split: str,
-) -> Part:
+) -> RawSplit:
     split_column = sheet.split_column()
     folder = split_mentioned(sheet.path.name) if split_column is None else split
     listed: dict[Path, list[Row]] = {}

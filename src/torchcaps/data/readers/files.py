@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO, cast
 
 from torchcaps.data.listing import split_mentioned
-from torchcaps.data.messages import reading, some
-from torchcaps.data.parts import Parts
+from torchcaps.data.parts import RawSplits
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, reading
 
 
 @contextmanager
@@ -42,12 +42,13 @@ def by_split(paths: Sequence[Path], *, numbered: bool = False) -> dict[str, list
         if len(series) > 1:
             raise TorchcapsError(
                 f"{group[0].parent} has several candidates for the {split} split: "
-                f"{some([path.name for path in group])}. Name the one to use, or move the others."
+                f"{format_list([path.name for path in group])}. "
+                "Name the one to use, or move the others."
             )
     return groups
 
 
-def add_split(parts: Parts, split: str, inner: Parts, path: Path) -> None:
+def add_split(parts: RawSplits, split: str, inner: RawSplits, path: Path) -> None:
     """Add the content of a file or a folder that is named after a split."""
     if len(inner) == 1:
         inner = {split: next(iter(inner.values()))}

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from torchcaps.data import labels
 from torchcaps.data.listing import images_under, split_named, warn_not_images
-from torchcaps.data.messages import some, warn
-from torchcaps.data.parts import Part, PicturePart
+from torchcaps.data.parts import PictureSplit, RawSplit
 from torchcaps.data.pictures import read_header, read_image
 from torchcaps.data.pixels import picture_pixels
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, warn
 
 
 def picture_files(
     title: str, found: labels.Labels, files: Sequence[Path], names: Sequence[str]
-) -> PicturePart:
+) -> PictureSplit:
     """A part whose images are picture files."""
-    return PicturePart(
+    return PictureSplit(
         title,
         found,
         names.__getitem__,
@@ -26,7 +26,7 @@ def picture_files(
     )
 
 
-def read(root: Path, classes: Sequence[Path]) -> Part:
+def read(root: Path, classes: Sequence[Path]) -> RawSplit:
     """The pictures anywhere under each class's folder."""
     files: list[Path] = []
     left_out: list[Path] = []
@@ -37,10 +37,12 @@ def read(root: Path, classes: Sequence[Path]) -> Part:
         if not images:
             empty.append(folder)
     if not files:
-        raise TorchcapsError(f"{root} has no images in its folders {some([f.name for f in empty])}")
+        raise TorchcapsError(
+            f"{root} has no images in its folders {format_list([f.name for f in empty])}"
+        )
     warn_not_images(left_out)
     if empty:
-        warn(f"these folders have no images, and so are not classes: {some(empty)}")
+        warn(f"these folders have no images, and so are not classes: {format_list(empty)}")
 
     depth = len(root.parts)
     routes = [file.parts[depth:] for file in files]

@@ -10,7 +10,15 @@ from torchcaps.data import composition
 from torchcaps.data.composition import DIGIT_SIDE, Digits
 from torchcaps.data.labels import Labels
 from torchcaps.data.listing import SPLITS
-from torchcaps.data.parts import ArrayPart, Hints, Layers, Part, Parts, array_chunks, index_name
+from torchcaps.data.parts import (
+    ArraySplit,
+    Layers,
+    RawSplit,
+    RawSplits,
+    ReadOptions,
+    array_chunks,
+    index_name,
+)
 from torchcaps.data.pixels import BYTE, range_for_training
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.errors import TorchcapsError
@@ -27,7 +35,7 @@ NAMES = tuple(_METHODS)
 # Changing any of these changes the test sets.
 _SEEDS = {"train": 0, "validation": 1, "test": 2}
 _CHUNK = 500
-_MOST_HELD_OUT = 2000
+_MAX_HELD_OUT = 2000
 
 
 def parse(text: str) -> tuple[str, str] | None:
@@ -36,7 +44,7 @@ def parse(text: str) -> tuple[str, str] | None:
     return (name.casefold(), source if colon else "mnist") if name.casefold() in NAMES else None
 
 
-def read(name: str, source: Parts) -> Parts:
+def read(name: str, source: RawSplits) -> RawSplits:
     """Each split is made from the digits of the same split of the source."""
     digits: dict[str, Callable[[], Digits]] = {
         split: cache(partial(_digits, name, part)) for split, part in source.items()
@@ -49,7 +57,7 @@ def read(name: str, source: Parts) -> Parts:
     return {split: partial(_part, name, split, found) for split, found in digits.items()}
 
 
-def _digits(name: str, open_part: Callable[[], Part]) -> Digits:
+def _digits(name: str, open_part: Callable[[], RawSplit]) -> Digits:
     part = open_part()
     shape, seen = part.survey()
     if shape != (1, DIGIT_SIDE, DIGIT_SIDE) or part.labels.several:
@@ -67,12 +75,12 @@ def _digits(name: str, open_part: Callable[[], Part]) -> Digits:
 
 def _share(digits: Digits, *, held_out: bool) -> Digits:
     count = len(digits.classes)
-    last = RandomState(_SEEDS["validation"]).permutation(count) < min(count // 10, _MOST_HELD_OUT)
+    last = RandomState(_SEEDS["validation"]).permutation(count) < min(count // 10, _MAX_HELD_OUT)
     chosen = last if held_out else ~last
     return Digits(digits.images[chosen], digits.classes[chosen], digits.names)
 
 
-def _part(name: str, split: str, found: Callable[[], Digits]) -> Part:
+def _part(name: str, split: str, found: Callable[[], Digits]) -> RawSplit:
     digits, compose = found(), _METHODS[name][split]
     title, count = f"the {split} split of {name}", len(digits.classes)
     if len(np.unique(digits.classes)) < 2:
@@ -91,5 +99,5 @@ def _part(name: str, split: str, found: Callable[[], Digits]) -> Part:
         classes[:, 0] if classes.shape[1] == 1 else np.eye(len(names), dtype=bool)[classes].any(1)
     )
     chunks = partial(array_chunks, np.concatenate(pictures))
-    layout = Hints(channels_last=False)
-    return ArrayPart(title, Labels(values, names), index_name, [], chunks, layout, BYTE, draw=draw)
+    layout = ReadOptions(channels_last=False)
+    return ArraySplit(title, Labels(values, names), index_name, [], chunks, layout, BYTE, draw=draw)

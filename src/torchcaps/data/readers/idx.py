@@ -11,18 +11,18 @@ import numpy as np
 
 from torchcaps.data import labels, limits
 from torchcaps.data.listing import split_mentioned, words
-from torchcaps.data.messages import some
 from torchcaps.data.parts import (
-    ArrayPart,
-    Hints,
-    Part,
-    Parts,
+    ArraySplit,
+    RawSplit,
+    RawSplits,
+    ReadOptions,
     check_counts,
     index_name,
     stream_chunks,
 )
 from torchcaps.data.readers.files import unpacked
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -64,14 +64,16 @@ def _holds_labels(path: Path) -> bool:
     return bool({"label", "labels", "idx1"} & set(words(path.name)))
 
 
-def read_pair(images: Path, answers: Path, hints: Hints, names: Sequence[str] = ()) -> Part:
+def read_pair(
+    images: Path, answers: Path, hints: ReadOptions, names: Sequence[str] = ()
+) -> RawSplit:
     """A file of images and its file of labels, which `names` may translate."""
     with unpacked(images) as file:
         shape, _ = _header(file, images)
     found = labels.from_array(read_array(answers), answers)
     check_counts(f"{images} with {answers.name}", shape[0], len(found.values))
     found = labels.renamed(found, names) or found
-    return ArrayPart(str(images), found, index_name, [images], partial(_chunks, images), hints)
+    return ArraySplit(str(images), found, index_name, [images], partial(_chunks, images), hints)
 
 
 def _set_name(path: Path) -> list[str]:
@@ -86,7 +88,7 @@ def _distinct(files: Sequence[Path]) -> list[Path]:
     return [p for p in files if words(p.name)[-1] != "gz" or tuple(words(p.name)[:-1]) not in plain]
 
 
-def _pair(file: Path, files: Sequence[Path], hints: Hints) -> partial[Part]:
+def _pair(file: Path, files: Sequence[Path], hints: ReadOptions) -> partial[RawSplit]:
     wants_labels = not _holds_labels(file)
     partners = [
         path
@@ -96,21 +98,21 @@ def _pair(file: Path, files: Sequence[Path], hints: Hints) -> partial[Part]:
     if len(partners) != 1:
         raise TorchcapsError(
             f"{file} needs one IDX file of {'labels' if wants_labels else 'images'} beside it, "
-            f"named in the same way; found {some(partners) or 'none'}"
+            f"named in the same way; found {format_list(partners) or 'none'}"
         )
     return partial(
         read_pair, *((file, partners[0]) if wants_labels else (partners[0], file)), hints
     )
 
 
-def read_file(file: Path, neighbours: Sequence[Path], hints: Hints) -> Parts:
+def read_file(file: Path, neighbours: Sequence[Path], hints: ReadOptions) -> RawSplits:
     """One IDX file and its partner."""
     return {"train": _pair(file, [path for path in neighbours if is_idx(path)], hints)}
 
 
-def read_folder(files: Sequence[Path], hints: Hints) -> Parts:
+def read_folder(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
     """The IDX files of a folder, split by their names."""
-    parts: Parts = {}
+    parts: RawSplits = {}
     for file in _distinct(files):
         pair = _pair(file, files, hints)
         if _holds_labels(file):
@@ -118,7 +120,7 @@ def read_folder(files: Sequence[Path], hints: Hints) -> Parts:
         split = split_mentioned(file.name) or "train"
         if split in parts:
             raise TorchcapsError(
-                f"{file.parent} has several sets of IDX files for {split}: {some(files)}. "
+                f"{file.parent} has several sets of IDX files for {split}: {format_list(files)}. "
                 "Name one file of images, or give each set its own folder."
             )
         parts[split] = pair

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torchcaps.data.labels import clean_name
 from torchcaps.data.listing import is_litter, split_mentioned
-from torchcaps.data.messages import some
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list
 
 
 def _route(name: str) -> tuple[str, ...]:
@@ -42,7 +42,9 @@ class Locator:
         if len(found) > 1 and split:
             found = [f for f in found if split in map(split_mentioned, f[0][:-1])] or found
         if len(found) > 1:
-            raise TorchcapsError(f"{where}: {name!r} could be {some([path for _, path in found])}")
+            raise TorchcapsError(
+                f"{where}: {name!r} could be {format_list([path for _, path in found])}"
+            )
         if not found:
             raise TorchcapsError(f"{where}: there is no picture {name[:200]!r} in {self._folder}")
         return found[0][1]

@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import labels, limits
-from torchcaps.data.messages import reading
 from torchcaps.data.parts import (
-    ArrayPart,
-    Hints,
-    Part,
-    Parts,
+    ArraySplit,
+    RawSplit,
+    RawSplits,
+    ReadOptions,
     array_chunks,
     check_counts,
     index_name,
@@ -25,6 +24,7 @@ from torchcaps.data.pixels import check_numeric
 from torchcaps.data.readers.files import by_split
 from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import reading
 
 _MATRIX, _COMPRESSED = 14, 15
 _PLAIN_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
@@ -34,13 +34,13 @@ _COMPLEX = 0x800
 _MAX_DEPTH = 16
 
 
-def read(files: Sequence[Path], hints: Hints) -> Parts:
+def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
     """Some files, split by their names; numbered batches are joined."""
     groups = by_split(files, numbered=True)
     return {split: partial(_read_batches, group, hints) for split, group in groups.items()}
 
 
-def _read_batches(files: Sequence[Path], hints: Hints) -> Part:
+def _read_batches(files: Sequence[Path], hints: ReadOptions) -> RawSplit:
     spool = Spool()
     answers: list[str] = []
     for path in files:
@@ -51,7 +51,7 @@ def _read_batches(files: Sequence[Path], hints: Hints) -> Part:
             spool.append(chunk)
         answers += [found.names[code] for code in found.values]
     found = labels.from_names(answers)
-    return ArrayPart(str(files[0]), found, index_name, files, spool.__iter__, hints)
+    return ArraySplit(str(files[0]), found, index_name, files, spool.__iter__, hints)
 
 
 def _load(path: Path) -> tuple[np.ndarray, labels.Labels]:

@@ -12,12 +12,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 from torchcaps.data import labels, limits
-from torchcaps.data.messages import progress
 from torchcaps.data.parts import (
-    ArrayPart,
-    Hints,
-    Part,
-    PicturePart,
+    ArraySplit,
+    PictureSplit,
+    RawSplit,
+    ReadOptions,
     array_chunks,
     check_counts,
     index_name,
@@ -28,9 +27,10 @@ from torchcaps.data.pixels import UNIT, as_array, image_pixels
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
+from torchcaps.progress import ProgressBar
 
 
-def read_pair(images: Any, answers: Any, title: str, hints: Hints) -> Part:
+def read_pair(images: Any, answers: Any, title: str, hints: ReadOptions) -> RawSplit:
     """An array or a list of images, and their labels."""
     if not hasattr(answers, "__len__") or isinstance(answers, str):
         raise TorchcapsError(f"{title}: the labels must be an array or a list, not {answers!r}")
@@ -41,7 +41,7 @@ def read_pair(images: Any, answers: Any, title: str, hints: Hints) -> Part:
     limits.check_array(title, array.shape, array.itemsize, streamed=True)
     found = _labels(answers, title)
     check_counts(title, len(array), len(found.values))
-    return ArrayPart(title, found, index_name, [], partial(array_chunks, array), hints)
+    return ArraySplit(title, found, index_name, [], partial(array_chunks, array), hints)
 
 
 def _labels(answers: Any, title: str) -> labels.Labels:
@@ -57,7 +57,7 @@ def _labels(answers: Any, title: str) -> labels.Labels:
     return labels.from_array(as_array(answers, f"the labels of {title}"), title)
 
 
-def read_dataset(dataset: Any, title: str, hints: Hints) -> Part:
+def read_dataset(dataset: Any, title: str, hints: ReadOptions) -> RawSplit:
     """A torch data set, read once; its `classes`, if it has them, name its labels."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         part = _read_items(dataset, 0, title, hints)
@@ -72,9 +72,9 @@ def read_dataset(dataset: Any, title: str, hints: Hints) -> Part:
     return part
 
 
-def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> Part:
+def _read_items(items: Iterable[Any], count: int, title: str, hints: ReadOptions) -> RawSplit:
     spool, answers, files, are_8_bit = Spool(), [], {}, []
-    with progress(f"Reading {title}", count) as advance:
+    with ProgressBar(f"Reading {title}", count) as bar:
         for index, item in enumerate(items):
             where = f"{title}, {index_name(index)}"
             if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
@@ -88,14 +88,14 @@ def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> P
             spool.append(pixels)
             are_8_bit.append(is_8_bit)
             answers.append(label.tolist() if hasattr(label, "tolist") else label)
-            advance(1)
+            bar.advance(1)
     if not answers:
         raise TorchcapsError(f"{title} has no images")
 
     def name(index: int) -> str:
         return files.get(index) or index_name(index)
 
-    return PicturePart(
+    return PictureSplit(
         title,
         _labels(answers, title),
         name,
@@ -105,7 +105,7 @@ def _read_items(items: Iterable[Any], count: int, title: str, hints: Hints) -> P
     )
 
 
-def read_split(split: Split, data: Data, hints: Hints) -> Part:
+def read_split(split: Split, data: Data, hints: ReadOptions) -> RawSplit:
     """A loaded split, to be given other classes or another preprocessing."""
 
     def chunks() -> Iterator[np.ndarray]:
@@ -114,6 +114,6 @@ def read_split(split: Split, data: Data, hints: Hints) -> Part:
 
     found = labels.Labels(split.labels.numpy(), data.class_names)
     layout = replace(hints, channels_last=False)
-    return ArrayPart(
+    return ArraySplit(
         data.source, found, split.name, [], chunks, layout, UNIT, draw=split._drawing()
     )

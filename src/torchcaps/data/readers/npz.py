@@ -14,12 +14,11 @@ import numpy as np
 
 from torchcaps.data import labels, limits
 from torchcaps.data.listing import split_mentioned, split_named, words
-from torchcaps.data.messages import notice, reading, some, warn
 from torchcaps.data.parts import (
-    ArrayPart,
-    Hints,
-    Part,
-    Parts,
+    ArraySplit,
+    RawSplit,
+    RawSplits,
+    ReadOptions,
     array_chunks,
     check_counts,
     index_name,
@@ -28,6 +27,7 @@ from torchcaps.data.parts import (
 from torchcaps.data.pixels import check_numeric
 from torchcaps.data.readers.files import suffix
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, reading, warn
 
 # The likeliest name comes first.
 _IMAGE_WORDS = ("images", "image", "imgs", "img", "x", "data", "inputs", "features", "arr0")
@@ -131,7 +131,7 @@ def _best(arrays: dict[str, _Array], names: Sequence[str]) -> _Array | None:
     return next((arrays[name] for name in names if name in arrays), None)
 
 
-def read(files: Sequence[Path], hints: Hints) -> Parts:
+def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
     """The arrays in some files, paired and split by their keys and else by the files' names."""
     arrays: list[_Array] = []
     for path in files:
@@ -148,7 +148,7 @@ def read(files: Sequence[Path], hints: Hints) -> Parts:
         if other is not array:
             raise TorchcapsError(f"{other} and {array} compete for one split; name one file")
 
-    parts: Parts = {}
+    parts: RawSplits = {}
     used: set[_Array | None] = set()
     for split, group in groups.items():
         images, answers = _best(group, _IMAGE_WORDS), _best(group, _LABEL_WORDS)
@@ -164,14 +164,16 @@ def read(files: Sequence[Path], hints: Hints) -> Parts:
     if not parts:
         raise TorchcapsError(
             f"{files[0]}: expected arrays named x and y, images and labels, or like x_train and "
-            f"train_images; found {some([array.key for array in arrays], 12) or 'none'}"
+            f"train_images; found {format_list([array.key for array in arrays], 12) or 'none'}"
         )
     if unused := [array for array in arrays if array not in used]:
-        notice("These arrays are not used: %s.", some(unused))
+        notice("These arrays are not used: %s.", format_list(unused))
     return parts
 
 
-def _read_pair(images: _Array, answers: _Array, classes: _Array | None, hints: Hints) -> Part:
+def _read_pair(
+    images: _Array, answers: _Array, classes: _Array | None, hints: ReadOptions
+) -> RawSplit:
     with images.opened(streamed=True) as (_, shape, _, dtype):
         check_numeric(dtype, images)
     with answers.opened(streamed=False) as (_, label_shape, _, _):
@@ -184,4 +186,4 @@ def _read_pair(images: _Array, answers: _Array, classes: _Array | None, hints: H
             found = named
         elif not set(found.names) <= set(names):
             warn(f"{classes} is not used: the labels are not positions in it, counted from 0")
-    return ArrayPart(str(images), found, index_name, [images.path], images.chunks, hints)
+    return ArraySplit(str(images), found, index_name, [images.path], images.chunks, hints)

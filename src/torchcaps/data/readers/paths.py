@@ -5,15 +5,17 @@ from pathlib import Path
 
 from torchcaps.data.labels import clean_name
 from torchcaps.data.listing import entries, split_mentioned, split_named
-from torchcaps.data.messages import notice, some, warn
-from torchcaps.data.parts import Hints, Parts
+from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix, is_image_file
 from torchcaps.data.readers import cifar, folders, idx, mat, npz, tables
 from torchcaps.data.readers.files import add_split, by_split, suffix
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, warn
 
 _TABLES = (".csv", ".tsv", ".tab")
-_BINARY: tuple[tuple[Callable[[Path], bool], Callable[[Sequence[Path], Hints], Parts]], ...] = (
+_BINARY: tuple[
+    tuple[Callable[[Path], bool], Callable[[Sequence[Path], ReadOptions], RawSplits]], ...
+] = (
     (idx.is_idx, idx.read_folder),
     (cifar.is_batch, cifar.read),
     (lambda path: suffix(path) in (".npz", ".npy"), npz.read),
@@ -25,15 +27,15 @@ _ADVICE = {
     **dict.fromkeys((".pkl", ".pickle", ".p", ".pt", ".pth"), "nothing is unpickled, so use NPZ"),
 }
 _EXPECTED = "a folder for each class, a CSV or TSV table, NPZ, IDX, CIFAR-10 or affNIST files"
-_MOST_WRAPPERS = 8
+_MAX_WRAPPERS = 8
 
 
-def read(path: Path, hints: Hints) -> Parts:
+def read(path: Path, hints: ReadOptions) -> RawSplits:
     """The splits of a file or a folder."""
     return _read_folder(path, hints, 0) if path.is_dir() else _read_file(path, hints)
 
 
-def _read_file(path: Path, hints: Hints) -> Parts:
+def _read_file(path: Path, hints: ReadOptions) -> RawSplits:
     ending = suffix(path)
     if not path.is_file():
         raise TorchcapsError(f"{path} is a pipe or a device; data is read more than once")
@@ -74,9 +76,9 @@ def _has_pictures(folder: Path) -> bool:
     return len(inner) < 2 or not split_mentioned(folder.name)
 
 
-def _read_folder(root: Path, hints: Hints, depth: int) -> Parts:
+def _read_folder(root: Path, hints: ReadOptions, depth: int) -> RawSplits:
     inner, files = entries(root)
-    if depth > _MOST_WRAPPERS:
+    if depth > _MAX_WRAPPERS:
         raise TorchcapsError(f"{root} is nested too deeply; is it a link to a folder above it?")
     named = [folder for folder in inner if split_mentioned(folder.name) and not idx.is_idx(folder)]
     splits = [folder for folder in named if not _has_pictures(folder)]
@@ -86,7 +88,7 @@ def _read_folder(root: Path, hints: Hints, depth: int) -> Parts:
 
     sheets = [file for file in files if suffix(file) in _TABLES]
     if sheets and any(map(tables.lists_pictures, tables.announced(sheets))):
-        notice("%s: the labels are read from %s.", root, some(tables.announced(sheets)))
+        notice("%s: the labels are read from %s.", root, format_list(tables.announced(sheets)))
         return tables.read_folder(sheets, hints)
     if not has_classes and not splits:
         for recognise, reader in _BINARY:
@@ -101,7 +103,7 @@ def _read_folder(root: Path, hints: Hints, depth: int) -> Parts:
     loose = [f for f in files if f in sheets or is_image_file(f) or any(r(f) for r, _ in _BINARY)]
     if splits:
         _warn_unused([*loose, *(f for f in inner if f not in splits)], "only its labelled splits")
-        parts: Parts = {}
+        parts: RawSplits = {}
         for split, (folder,) in by_split(splits).items():
             add_split(parts, split, _read_folder(folder, hints, depth + 1), folder)
         return parts
@@ -118,4 +120,7 @@ def _read_folder(root: Path, hints: Hints, depth: int) -> Parts:
 
 def _warn_unused(paths: Sequence[Path], used: str) -> None:
     if paths:
-        warn(f"of {paths[0].parent}, {used} are read; left out: {some([p.name for p in paths])}")
+        warn(
+            f"of {paths[0].parent}, {used} are read; "
+            f"left out: {format_list([p.name for p in paths])}"
+        )

@@ -9,12 +9,13 @@ from functools import partial
 import numpy as np
 
 from torchcaps.data.listing import natural_key
-from torchcaps.data.messages import notice, progress, some
-from torchcaps.data.parts import ArrayPart, Hints, Part, Parts
+from torchcaps.data.parts import ArraySplit, RawSplit, RawSplits, ReadOptions
 from torchcaps.data.readers.cells import read_labels
 from torchcaps.data.readers.sheet import Sheet, is_index_heading, is_numeric, simplified
 from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice
+from torchcaps.progress import ProgressBar
 
 _BATCH_CELLS = 2**17
 
@@ -65,7 +66,7 @@ def _likelier_end(sheet: Sheet, first: int, last: int) -> list[int]:
     return [column]
 
 
-def read(sheet: Sheet, hints: Hints) -> Parts:
+def read(sheet: Sheet, hints: ReadOptions) -> RawSplits:
     """The table's splits: one, unless a column names them."""
     label = label_column(sheet)
     if label is None:
@@ -75,13 +76,13 @@ def read(sheet: Sheet, hints: Hints) -> Parts:
     return {split: partial(_read_split, sheet, label, split, hints) for split in sorted(splits)}
 
 
-def _read_split(sheet: Sheet, label: int, split: str, hints: Hints) -> Part:
+def _read_split(sheet: Sheet, label: int, split: str, hints: ReadOptions) -> RawSplit:
     split_column = sheet.split_column()
     pixels, unused = _other_columns(sheet, [label, split_column])
     if len(pixels) < 2:
         raise TorchcapsError(f"{sheet.path} has no columns of pixels")
     if unused:
-        notice("%s: not used: %s.", sheet.path, some([sheet.column_name(c) for c in unused]))
+        notice("%s: not used: %s.", sheet.path, format_list([sheet.column_name(c) for c in unused]))
     pick, spool = operator.itemgetter(*pixels), Spool()
     numbers: list[int] = []
     answers: list[tuple[str]] = []
@@ -93,7 +94,7 @@ def _read_split(sheet: Sheet, label: int, split: str, hints: Hints) -> Part:
             spool.append(_numbers(batch, sheet, pixels))
             batch.clear()
 
-    with progress(f"Reading {sheet.path}", 0) as advance:
+    with ProgressBar(f"Reading {sheet.path}", 0) as bar:
         for number, cells in sheet.rows():
             if sheet.split_of((number, cells), split_column) == split:
                 numbers.append(number)
@@ -101,7 +102,7 @@ def _read_split(sheet: Sheet, label: int, split: str, hints: Hints) -> Part:
                 batch[number] = pick(cells)
             if len(batch) * len(pixels) >= _BATCH_CELLS:
                 flush()
-                advance(1)
+                bar.advance(_BATCH_CELLS // len(pixels))
         flush()
 
     def chunks() -> Iterator[np.ndarray]:
@@ -110,7 +111,7 @@ def _read_split(sheet: Sheet, label: int, split: str, hints: Hints) -> Part:
     heading = simplified(sheet.column_name(label))
     found = read_labels(answers, heading, hints, lambda index: sheet.where(numbers[index]))
     title = str(sheet.path) if split_column is None else f"{sheet.path} ({split})"
-    return ArrayPart(title, found, lambda i: f"row {numbers[i]}", [sheet.path], chunks, hints)
+    return ArraySplit(title, found, lambda i: f"row {numbers[i]}", [sheet.path], chunks, hints)
 
 
 def _numbers(batch: dict[int, Sequence[str]], sheet: Sheet, columns: Sequence[int]) -> np.ndarray:

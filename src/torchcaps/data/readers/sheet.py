@@ -12,10 +12,10 @@ from pathlib import Path
 from torchcaps.data import limits
 from torchcaps.data.labels import clean_name, is_number
 from torchcaps.data.listing import split_named
-from torchcaps.data.messages import notice, some, warn
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers.files import unpacked
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, warn
 
 Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cells
 
@@ -160,7 +160,7 @@ class Sheet:
         """The error for labels that could be in any of these columns."""
         return TorchcapsError(
             f"{self.path}: say with label_column which column holds the labels, or which do: "
-            f"{some([self.column_name(column) for column in columns], 8)}"
+            f"{format_list([self.column_name(column) for column in columns], 8)}"
         )
 
     def split_column(self) -> int | None:
@@ -189,7 +189,7 @@ class Sheet:
                 return found[0]
         if name.strip().isdecimal() and 1 <= int(name) <= self.width:
             return int(name) - 1
-        columns = some([self.column_name(column) for column in range(self.width)], 8)
+        columns = format_list([self.column_name(column) for column in range(self.width)], 8)
         raise TorchcapsError(f"{self.path} has no single column {name!r}; it has {columns}")
 
     def _lines(self) -> Iterator[str]:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchcaps.data.listing import split_mentioned, words
-from torchcaps.data.messages import notice, some, warn
-from torchcaps.data.parts import Hints, Parts
+from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers import file_table, pixel_table
 from torchcaps.data.readers.files import add_split, by_split
 from torchcaps.data.readers.sheet import Sheet, is_mostly_numbers
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, notice, warn
 
-_MOST_CLASS_COLUMNS = 15  # more numbered columns, and no file endings, are taken for pixels
+_MAX_CLASS_COLUMNS = 15  # more numbered columns, and no file endings, are taken for pixels
 
 
 def _names_pictures(sheet: Sheet) -> bool:
@@ -23,14 +23,14 @@ def _holds_pixels(sheet: Sheet) -> bool:
     if not any(map(is_mostly_numbers, sheet.sample[:10])):
         return False
     worded = sum(not any(map(str.isdigit, heading)) for heading in sheet.headings)
-    if sheet.width - worded > _MOST_CLASS_COLUMNS and not _names_pictures(sheet):
+    if sheet.width - worded > _MAX_CLASS_COLUMNS and not _names_pictures(sheet):
         return True
     return file_table.file_column(sheet) is None or (
         not _names_pictures(sheet) and bool(sheet.label_columns())
     )
 
 
-def read_file(path: Path, hints: Hints) -> Parts:
+def read_file(path: Path, hints: ReadOptions) -> RawSplits:
     """One table of either kind."""
     sheet = Sheet(path, hints.label_column)
     if _holds_pixels(sheet):
@@ -39,7 +39,7 @@ def read_file(path: Path, hints: Hints) -> Parts:
     if files is None:
         raise TorchcapsError(
             f"{path} has neither a column of picture files nor columns of pixels; "
-            f"its first row is {some(sheet.headings or sheet.sample[0])}"
+            f"its first row is {format_list(sheet.headings or sheet.sample[0])}"
         )
     return file_table.read(sheet, files, hints)
 
@@ -61,7 +61,7 @@ def lists_pictures(path: Path) -> bool:
         return False
 
 
-def _has_labels(path: Path, hints: Hints) -> bool:
+def _has_labels(path: Path, hints: ReadOptions) -> bool:
     sheet = Sheet(path)
     if hints.label_column is not None and sheet.headings:
         return Sheet(path, hints.label_column).has_label_column()
@@ -72,14 +72,14 @@ def _has_labels(path: Path, hints: Hints) -> bool:
     return files is None or any(map(sheet.values, file_table.label_columns(sheet, files)[0]))
 
 
-def read_folder(paths: Sequence[Path], hints: Hints) -> Parts:
+def read_folder(paths: Sequence[Path], hints: ReadOptions) -> RawSplits:
     """A folder's tables, split by their names."""
     chosen = announced(paths) or paths
     if others := [path.name for path in paths if path not in chosen]:
-        notice("These tables are not used: %s.", some(others))
+        notice("These tables are not used: %s.", format_list(others))
     if len(chosen) == 1:
         return read_file(chosen[0], hints)
-    parts: Parts = {}
+    parts: RawSplits = {}
     for split, (path,) in by_split(chosen).items():
         if split == "test" and not _has_labels(path, hints):
             warn(f"{path} has no labels, so there is no test split")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchcaps.ops.attention import cpu, reference, triton
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_alike, check_floating, check_shape
-from torchcaps.ops.precision import result_dtype, widened, without_autocast
+from torchcaps.ops.precision import at_least_float32, result_dtype, without_autocast
 
 
 @overload
@@ -55,15 +55,15 @@ def attention_routing(
     dtype = result_dtype(votes)
     with without_autocast(votes):
         # The CPU kernel reads bfloat16 votes as they are; they are the layer's largest tensor.
-        stored = votes if votes.dtype == torch.bfloat16 else widened(votes)
+        stored = votes if votes.dtype == torch.bfloat16 else at_least_float32(votes)
         if cpu_accepts(backend, stored, weight):
-            s, couplings = cpu.route(stored, widened(weight))
+            s, couplings = cpu.route(stored, at_least_float32(weight))
         else:
-            s, couplings = _route(widened(votes), widened(weight), backend)
+            s, couplings = _route(at_least_float32(votes), at_least_float32(weight), backend)
     return (s.to(dtype), couplings.to(dtype)) if return_couplings else s.to(dtype)
 
 
 def _route(votes: Tensor, weight: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-    if accepts("triton", backend, triton.objection(votes, weight, backend)):
+    if accepts("triton", backend, triton.unsupported_reason(votes, weight, backend)):
         return triton.route(votes, weight)
     return reference.route(votes, weight)

@@ -10,14 +10,16 @@ from torchcaps.ops import custom, gpu
 from torchcaps.ops.attention import reference
 from torchcaps.ops.backends import Backend
 
-_MOST_CHANNELS = 256  # The softmax holds all M logits in one tile.
+_MAX_CHANNELS = 256  # The softmax holds all M logits in one tile.
 
 
-def objection(votes: Tensor, weight: Tensor, requested: Backend) -> str | None:
+def unsupported_reason(votes: Tensor, weight: Tensor, requested: Backend) -> str | None:
     """Why the kernels cannot take this call, or None."""
-    if weight.shape[1] > _MOST_CHANNELS:
-        return f"it routes at most {_MOST_CHANNELS} input channels"
-    return custom.objection(votes, weight) or gpu.objection(votes, requested, _compare)
+    if weight.shape[1] > _MAX_CHANNELS:
+        return f"it routes at most {_MAX_CHANNELS} input channels"
+    return custom.unsupported_reason(votes, weight) or gpu.unsupported_reason(
+        votes, requested, _compare
+    )
 
 
 def route(votes: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

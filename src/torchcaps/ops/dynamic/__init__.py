@@ -15,7 +15,7 @@ from torchcaps.ops.checks import (
     check_tensor,
 )
 from torchcaps.ops.dynamic import cpu, reference, triton
-from torchcaps.ops.precision import result_dtype, widened, without_autocast
+from torchcaps.ops.precision import at_least_float32, result_dtype, without_autocast
 
 
 @overload
@@ -95,7 +95,11 @@ def dynamic_routing(
         # A zero capsule casts zero votes, so no back end needs to know about padding.
         u = torch.where(mask.unsqueeze(2), u, 0)
     with without_autocast(u):
-        u, weight, bias = widened(u), widened(weight), None if bias is None else widened(bias)
+        u, weight, bias = (
+            at_least_float32(u),
+            at_least_float32(weight),
+            None if bias is None else at_least_float32(bias),
+        )
         v, couplings = _route(u, weight, bias, iterations, leaky, detach, return_couplings, backend)
     if not return_couplings:
         return v.to(dtype)
@@ -114,7 +118,7 @@ def _route(
     keep_couplings: bool,
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
-    if accepts("triton", backend, triton.objection(u, weight, bias, backend)):
+    if accepts("triton", backend, triton.unsupported_reason(u, weight, bias, backend)):
         return triton.route(u, weight, bias, iterations, leaky, detach, keep_couplings)
     if cpu_accepts(backend, u, weight, bias):
         return cpu.route(u, weight, bias, iterations, leaky, detach, keep_couplings)

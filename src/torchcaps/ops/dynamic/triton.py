@@ -13,11 +13,15 @@ from torchcaps.ops.dynamic import reference
 _LARGEST_CAPSULE = 4096  # The squash holds a whole output capsule in one tile.
 
 
-def objection(u: Tensor, weight: Tensor, bias: Tensor | None, requested: Backend) -> str | None:
+def unsupported_reason(
+    u: Tensor, weight: Tensor, bias: Tensor | None, requested: Backend
+) -> str | None:
     """Why the kernels cannot take this call, or None."""
     if weight.shape[3] > _LARGEST_CAPSULE:
         return f"its output capsules hold at most {_LARGEST_CAPSULE} elements"
-    return custom.objection(u, weight, bias) or gpu.objection(u, requested, _compare)
+    return custom.unsupported_reason(u, weight, bias) or gpu.unsupported_reason(
+        u, requested, _compare
+    )
 
 
 def route(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcaps.ops.checks import check_floating
-from torchcaps.ops.precision import widened
+from torchcaps.ops.precision import at_least_float32
 
 
 def squash(s: Tensor, dim: int = -1) -> Tensor:
@@ -23,6 +23,6 @@ def squash(s: Tensor, dim: int = -1) -> Tensor:
         tensor([0.5769, 0.7692])
     """
     check_floating("s", s)
-    wide = widened(s)
+    wide = at_least_float32(s)
     length = torch.linalg.vector_norm(wide, dim=dim, keepdim=True)
     return (wide * (length / (1 + length * length))).to(s.dtype)

@@ -1,6 +1,9 @@
-"""The device that a model is put on."""
+"""Choosing a device, and copying to it."""
+
+from contextlib import AbstractContextManager
 
 import torch
+from torch import Tensor
 
 from torchcaps.errors import TorchcapsError
 
@@ -23,3 +26,17 @@ def choose_device(device: str | torch.device) -> torch.device:
     raise TorchcapsError(
         f"the device {str(device)!r} is not available: this machine has {', '.join(present)}"
     )
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on the device. On CUDA, pinning it saves waiting for the queue to empty."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    """A context after which the caller's random state is as it was."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)

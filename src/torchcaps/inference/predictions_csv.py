@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from torchcaps.checkpoint import files
+from torchcaps import files
 from torchcaps.errors import TorchcapsError
 
 _HEADING = b'"path","label","score"'

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchcaps.checkpoint.device import choose_device
+from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
 
 _Result = TypeVar("_Result")
@@ -24,29 +24,29 @@ class Processes:
 
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def share(self, count: int) -> slice:
         """This process's part of `count` things. Parts differ by at most one; the first is full."""
-        start, stop = (-(-count * rank // self.size) for rank in (self.rank, self.rank + 1))
+        start, stop = (-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1))
         return slice(start, stop)
 
-    def summed(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Adds the tensor up over all processes, in place."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def on_first(self, work: Callable[[], _Result]) -> _Result:
+    def on_rank_zero(self, work: Callable[[], _Result]) -> _Result:
         """Does the work in the first process, and gives all its result or its error."""
-        if self.size == 1:
+        if self.world_size == 1:
             return work()
         outcome: list[Any] = [None, None]
-        if self.is_first:
+        if self.is_rank_zero:
             try:
                 outcome[0] = work()
             except TorchcapsError as error:
@@ -58,18 +58,18 @@ class Processes:
 
     def wrapped(self, model: nn.Module) -> nn.Module:
         """The model, with its gradients averaged over the processes."""
-        if self.size == 1:
+        if self.world_size == 1:
             return model
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def copy_buffers(self, model: nn.Module) -> None:
         """Gives every process the first one's batch-norm statistics, which are the ones saved."""
-        for buffer in model.buffers() if self.size > 1 else ():
+        for buffer in model.buffers() if self.world_size > 1 else ():
             dist.broadcast(buffer, 0)
 
 
 @contextmanager
-def joined(device: str | torch.device) -> Iterator[Processes]:
+def process_group(device: str | torch.device) -> Iterator[Processes]:
     """Joins the group that torchrun describes or that the caller has made, if there is one."""
     made_by_caller = dist.is_available() and dist.is_initialized()
     launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE") or 1) > 1

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcaps.checkpoint.files import PathLike
-from torchcaps.checkpoint.scoring import THRESHOLD, evaluating, finite, opened
 from torchcaps.data import Preprocessing, find_images, read_image
-from torchcaps.data.messages import some, warn
 from torchcaps.errors import TorchcapsError
+from torchcaps.files import PathLike
+from torchcaps.inference.scoring import THRESHOLD, evaluating, finite, opened
+from torchcaps.messages import format_list, warn
 from torchcaps.models import Classifier, Output
 from torchcaps.progress import ProgressBar
-from torchcaps.training.recipe import checked_number
+from torchcaps.settings import Count, checked
 
 
 def predict(
@@ -54,7 +54,7 @@ def predict(
         >>> result["score"] == result["scores"][result["label"]]
         True
     """
-    checked_number("batch_size", batch_size, True, at_least=1)
+    checked("batch_size", Count, batch_size)
     model, preprocess, place = opened(run, device)
     sources = _listed(images)
     results: list[dict[str, Any]] = []
@@ -73,7 +73,7 @@ def predict(
         advice = "without --invert" if invert else "with --invert (invert=True)"
         warn(
             f"the model learned {learned} on {seen}, but got {seen} on {learned} in "
-            f"{some(inverted)}: try {advice}"
+            f"{format_list(inverted)}: try {advice}"
         )
     return results
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from torchcaps.checkpoint.files import PathLike
-from torchcaps.checkpoint.scoring import evaluating, finite, opened, own_data
 from torchcaps.data import load_data
+from torchcaps.files import PathLike
+from torchcaps.inference.metrics import measure
+from torchcaps.inference.precision import choose_precision, computing_in
+from torchcaps.inference.scoring import evaluating, finite, opened, own_data
 from torchcaps.models import Classifier
 from torchcaps.progress import ProgressBar
-from torchcaps.training.metrics import measure
-from torchcaps.training.precision import choose_precision, computing_in
-from torchcaps.training.recipe import checked_number
+from torchcaps.settings import Count, checked
 
 
 def evaluate(
@@ -54,7 +54,7 @@ def evaluate(
         >>> result["count"], result["split"], result["classes"]["7"]["count"] > 0
         (1000, 'test', True)
     """
-    checked_number("batch_size", batch_size, True, at_least=1)
+    checked("batch_size", Count, batch_size)
     model, preprocessing, place = opened(run, device)
     precision = choose_precision(precision, place)
     loaded = load_data(

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchcaps.checkpoint import files
+from torchcaps import files
+from torchcaps.checkpoint import layout
 from torchcaps.checkpoint.folder import remove
 from torchcaps.checkpoint.record import record_text
 from torchcaps.errors import TorchcapsError
@@ -20,7 +21,7 @@ _CHEAP = 0.01
 
 
 @dataclass
-class Position:
+class TrainState:
     """How far a training has come. The sums are over the epoch so far."""
 
     step: int = 0
@@ -33,7 +34,7 @@ class Position:
     step_seconds: float = 0.0
 
 
-class Keeper:
+class Checkpointer:
     """Writes checkpoints. Every process has one, and only the first process's writes.
 
     The kept weights are written before the state that refers to them. A training that is killed
@@ -42,50 +43,50 @@ class Keeper:
 
     def __init__(self, folder: Path, learner: Learner, interval: float) -> None:
         self._folder, self._learner, self._interval = folder, learner, interval
-        self._on_first = learner.processes.on_first
+        self._on_rank_zero = learner.processes.on_rank_zero
         self._unwritten: tuple[dict[str, Tensor], int] | None = None
         self._saved_at, self._cost = time.monotonic(), 0.0
 
-    def restore(self) -> Position:
+    def restore(self) -> TrainState:
         """Puts the learner where the last checkpoint was, if there is one."""
-        path = self._folder / files.STATE
+        path = self._folder / layout.STATE
         try:
-            saved = self._on_first(self._read_state)
+            saved = self._on_rank_zero(self._read_state)
             if saved is None:
-                return Position()
+                return TrainState()
             tensors, notes = saved
             self._learner.restore(tensors, path)
             if notes["scaler"]:
                 self._learner.scaler.load_state_dict(notes["scaler"])
-            return Position(**notes["position"])
+            return TrainState(**notes["position"])
         except (KeyError, TypeError) as error:
             raise TorchcapsError(f"{path} is not the state of a training") from error
 
     def _read_state(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        if not (self._folder / files.STATE).exists():
+        if not (self._folder / layout.STATE).exists():
             return None
         try:
-            tensors, notes = files.read_tensors(self._folder / files.STATE)
-            if isinstance(position := notes.get("position"), dict) and position.get("metrics"):
-                files.read_tensors(self._folder / files.WEIGHTS)  # No later epoch may replace it.
+            tensors, notes = layout.read_tensors(self._folder / layout.STATE)
+            if isinstance(state := notes.get("position"), dict) and state.get("metrics"):
+                layout.read_tensors(self._folder / layout.WEIGHTS)  # No later epoch may replace it.
         except TorchcapsError as error:
             raise TorchcapsError(f"cannot resume: {error}") from error
         return tensors, notes
 
     def is_due(self, *, epoch_ended: bool = False) -> bool:
         wait = min(self._interval, self._cost / _CHEAP) if epoch_ended else self._interval
-        return self._learner.processes.is_first and time.monotonic() - self._saved_at >= wait
+        return self._learner.processes.is_rank_zero and time.monotonic() - self._saved_at >= wait
 
     def keep(self, epoch: int, *, copy: bool) -> None:
         """Makes the present weights the run's. They need a copy unless they are saved at once."""
         self._unwritten = None
-        if self._learner.processes.is_first:
+        if self._learner.processes.is_rank_zero:
             weights = self._learner.result.state_dict().items()
             self._unwritten = {name: t.to("cpu", copy=copy) for name, t in weights}, epoch
 
     def _write(self, work: Callable[[], None]) -> None:
         try:
-            self._on_first(work)
+            self._on_rank_zero(work)
         except TorchcapsError as error:
             raise TorchcapsError(
                 f"{error}. The last checkpoint is intact: mend this, then add --resume."
@@ -97,25 +98,25 @@ class Keeper:
     def _write_weights(self) -> None:
         if self._unwritten is not None:
             weights, epoch = self._unwritten
-            files.write_tensors(self._folder / files.WEIGHTS, weights, {"epoch": epoch})
+            layout.write_tensors(self._folder / layout.WEIGHTS, weights, {"epoch": epoch})
             self._unwritten = None
 
-    def save(self, position: Position) -> None:
+    def save(self, state: TrainState) -> None:
         """Writes all that is needed to go on from here."""
         started = time.monotonic()
         self.save_weights()
-        notes = {"position": asdict(position), "scaler": self._learner.scaler.state_dict()}
-        path = self._folder / files.STATE
-        self._write(lambda: files.write_tensors(path, self._learner.tensors(), notes))
+        notes = {"position": asdict(state), "scaler": self._learner.scaler.state_dict()}
+        path = self._folder / layout.STATE
+        self._write(lambda: layout.write_tensors(path, self._learner.tensors(), notes))
         self._saved_at = time.monotonic()
         # The first epoch is saved whatever it costs, so that there is a model to load.
-        self._cost = self._saved_at - started if position.metrics else 0.0
+        self._cost = self._saved_at - started if state.metrics else 0.0
 
-    def save_metrics(self, position: Position) -> None:
-        text = "".join(json.dumps(line) + "\n" for line in position.metrics)
-        self._write(lambda: files.write_text(self._folder / files.METRICS, text))
+    def save_metrics(self, state: TrainState) -> None:
+        text = "".join(json.dumps(line) + "\n" for line in state.metrics)
+        self._write(lambda: files.write_text(self._folder / layout.METRICS, text))
 
     def finish(self, training: dict[str, Any]) -> None:
         text = record_text(self._learner.model, training)
-        self._write(lambda: files.write_text(self._folder / files.RECORD, text))
-        self._write(lambda: remove(self._folder, files.STATE))
+        self._write(lambda: files.write_text(self._folder / layout.RECORD, text))
+        self._write(lambda: remove(self._folder, layout.STATE))

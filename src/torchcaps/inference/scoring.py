@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from torchcaps.checkpoint.device import choose_device
-from torchcaps.checkpoint.files import PathLike
 from torchcaps.checkpoint.model import load
 from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED, is_shipped
 from torchcaps.data import Preprocessing
-from torchcaps.data.messages import notice
 from torchcaps.data.readers import can_open
+from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
+from torchcaps.files import PathLike
+from torchcaps.messages import notice
 from torchcaps.models import Classifier
 
 THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.

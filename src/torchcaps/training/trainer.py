@@ -9,24 +9,26 @@ from typing import Any
 
 import torch
 
-from torchcaps.checkpoint import Run, files, read_run
+from torchcaps import files
+from torchcaps.checkpoint import Run, layout, read_run
 from torchcaps.checkpoint.folder import locked, remove
 from torchcaps.checkpoint.record import read_record, record_text
 from torchcaps.checkpoint.shipped import SHIPPED
 from torchcaps.data import load_data
-from torchcaps.data.messages import notice
+from torchcaps.devices import fork_rng
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.precision import choose_precision
+from torchcaps.messages import notice, unknown
 from torchcaps.ops.backends import BACKENDS, Backend, describe_backends
-from torchcaps.training import resuming, seeds
+from torchcaps.settings import Amount, CountOrZero, as_table, checked
+from torchcaps.training import resuming
 from torchcaps.training.batches import Batches
-from torchcaps.training.finetuning import Origin
-from torchcaps.training.keeper import Keeper
+from torchcaps.training.checkpointer import Checkpointer
+from torchcaps.training.distributed import Processes, process_group
+from torchcaps.training.finetuning import InitialWeights
 from torchcaps.training.learner import Learner
 from torchcaps.training.loop import Loop
 from torchcaps.training.plan import Plan, announce, as_json, check_trainable, make_plan
-from torchcaps.training.precision import choose_precision
-from torchcaps.training.processes import Processes, joined
-from torchcaps.training.recipe import as_table, checked_number, unknown
 from torchcaps.training.recipe_files import merged, own_recipe, read_recipe
 
 
@@ -100,10 +102,10 @@ def train(
         (('0', '1'), 8)
     """
     folder = Path(out)
-    seed = checked_number("seed", seed, True, at_least=0)
-    checked_number("checkpoint_seconds", checkpoint_seconds, False, at_least=0)
-    origin = None if init is None else Origin(read_record(init))
-    name = _model_name(model, origin, folder)
+    seed = checked("seed", CountOrZero, seed)
+    checked("checkpoint_seconds", Amount, checkpoint_seconds)
+    initial = None if init is None else InitialWeights(read_record(init))
+    name = _model_name(model, initial, folder)
     flags = {
         "epochs": epochs,
         "minutes": minutes,
@@ -116,28 +118,30 @@ def train(
     )
     chosen = read_recipe(recipe, name, overrides)
     request = {"model": name, "recipe": own_recipe(recipe) or str(recipe), "seed": seed}
-    request = as_json(request | overrides | {"init": origin and origin.fingerprint()})
+    request = as_json(request | overrides | {"init": initial and initial.fingerprint()})
 
-    with joined(device) as processes, seeds.borrowed(processes.device), ExitStack() as stack:
+    with process_group(device) as processes, fork_rng(processes.device), ExitStack() as stack:
         look = partial(resuming.run_to_resume, folder, request, resume=resume, overwrite=overwrite)
         machine = _machine(processes, precision, backend)
-        processes.on_first(lambda: look(None))  # Before the data is read, which can take minutes.
+        processes.on_rank_zero(
+            lambda: look(None)
+        )  # Before the data is read, which can take minutes.
         keywords = as_table("data_options", data_options or {})
-        loaded = origin.load_data(data, keywords) if origin else load_data(data, **keywords)
+        loaded = initial.load_data(data, keywords) if initial else load_data(data, **keywords)
         check_trainable(loaded)
         fingerprint = loaded.fingerprint()
-        if processes.on_first(lambda: fingerprint) != fingerprint:
+        if processes.on_rank_zero(lambda: fingerprint) != fingerprint:
             raise TorchcapsError(f"{loaded.source} differs from the first process's data")
-        processes.on_first(lambda: stack.enter_context(locked(folder)))
-        previous = processes.on_first(lambda: look(fingerprint))
+        processes.on_rank_zero(lambda: stack.enter_context(locked(folder)))
+        previous = processes.on_rank_zero(lambda: look(fingerprint))
         if previous is not None and previous.training.get("finished"):
-            processes.on_first(lambda: _confirm_finished(folder))
-            return processes.on_first(lambda: read_run(folder))
+            processes.on_rank_zero(lambda: _confirm_finished(folder))
+            return processes.on_rank_zero(lambda: read_run(folder))
 
         plan = make_plan(
-            name, loaded, chosen, seed=seed, backend=backend, origin=origin, previous=previous
+            name, loaded, chosen, seed=seed, backend=backend, initial=initial, previous=previous
         )
-        origin = None  # Frees its weights.
+        initial = None  # Frees its weights.
         training = {
             "finished": False,
             "kept_epoch": None,
@@ -151,23 +155,25 @@ def train(
         learner = Learner(plan.model, plan.recipe, seed, machine["precision"], processes)
         stack.callback(learner.close)
         batches = Batches(plan.train, plan.recipe, seed, processes)
-        if processes.is_first:
+        if processes.is_rank_zero:
             announce(plan, machine)
         if previous is None:
-            processes.on_first(lambda: _begin(folder, record_text(plan.model, training)))
-        keeper = Keeper(folder, learner, checkpoint_seconds)
-        loop = Loop(learner, plan.data, batches, keeper)
-        if previous is not None and loop.position.step and processes.is_first:
-            notice("Resuming after step %d.", loop.position.step)
+            processes.on_rank_zero(lambda: _begin(folder, record_text(plan.model, training)))
+        checkpointer = Checkpointer(folder, learner, checkpoint_seconds)
+        loop = Loop(learner, plan.data, batches, checkpointer)
+        if previous is not None and loop.state.step and processes.is_rank_zero:
+            notice("Resuming after step %d.", loop.state.step)
             resuming.warn_of_other_machine(previous, machine)
         loop.run(
             progress,
-            lambda: keeper.finish(training | {"finished": True, "kept_epoch": loop.kept_epoch}),
+            lambda: checkpointer.finish(
+                training | {"finished": True, "kept_epoch": loop.kept_epoch}
+            ),
         )
-        return processes.on_first(lambda: read_run(folder))
+        return processes.on_rank_zero(lambda: read_run(folder))
 
 
-def _model_name(model: str | None, origin: Origin | None, folder: Path) -> str:
+def _model_name(model: str | None, initial: InitialWeights | None, folder: Path) -> str:
     if not isinstance(model, str | None):
         raise TorchcapsError(
             f"model: expected a name such as 'capsnet', received a {type(model).__name__}. To "
@@ -175,13 +181,13 @@ def _model_name(model: str | None, origin: Origin | None, folder: Path) -> str:
         )
     if model in SHIPPED:
         raise TorchcapsError(f"{model} names trained weights: start from them with --init {model}")
-    if origin is None:
+    if initial is None:
         return "capsnet" if model is None else model
-    if model not in (None, origin.run.model):
-        raise TorchcapsError(f"{origin.run.path} holds a {origin.run.model}, not a {model}")
-    if folder.resolve() == origin.run.path.resolve():
+    if model not in (None, initial.run.model):
+        raise TorchcapsError(f"{initial.run.path} holds a {initial.run.model}, not a {model}")
+    if folder.resolve() == initial.run.path.resolve():
         raise TorchcapsError(f"{folder} is the run to start from: choose another --out")
-    return origin.run.model
+    return initial.run.model
 
 
 def _machine(processes: Processes, precision: str, backend: str) -> dict[str, Any]:
@@ -192,7 +198,7 @@ def _machine(processes: Processes, precision: str, backend: str) -> dict[str, An
         "precision": choose_precision(precision, processes.device),
         "backend": backend,
         "threads": torch.get_num_threads(),
-        "world_size": processes.size,
+        "world_size": processes.world_size,
         "torch": str(torch.__version__),
     }
 
@@ -218,10 +224,10 @@ def _describe_data(plan: Plan, fingerprint: str) -> dict[str, Any]:
 
 def _begin(folder: Path, record: str) -> None:
     remove(folder)
-    files.write_text(folder / files.RECORD, record)
+    files.write_text(folder / layout.RECORD, record)
 
 
 def _confirm_finished(folder: Path) -> None:
-    files.read_tensors(folder / files.WEIGHTS)
-    remove(folder, files.STATE)
+    layout.read_tensors(folder / layout.WEIGHTS)
+    remove(folder, layout.STATE)
     notice("%s has already finished.", folder)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcaps.checkpoint.scoring import THRESHOLD
+from torchcaps.inference.scoring import THRESHOLD
 
 
 def correct(scores: Tensor, labels: Tensor) -> Tensor:

@@ -1,28 +1,14 @@
-"""The files of a run folder, each replaced whole or not at all."""
+"""Writing a file whole or not at all, with errors that name it."""
 
-import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors import SafetensorError
 
 from torchcaps.errors import TorchcapsError
-
-FORMAT_VERSION = 1
-
-RECORD = "run.json"
-WEIGHTS = "model.safetensors"
-METRICS = "metrics.jsonl"
-STATE = "resume.safetensors"
-
-# One key, because safetensors orders several at random and equal runs should be equal files.
-_NOTES = "torchcaps"
 
 PathLike = str | os.PathLike[str]
 
@@ -72,27 +58,6 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    """Writes tensors, with JSON `notes` in the file's header."""
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    header = json.dumps({"format_version": FORMAT_VERSION, **notes})
-    with replacing(path) as temporary:
-        save_file(plain, temporary, {_NOTES: header})
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the notes of a file."""
-    try:
-        with safe_open(path, "pt") as file:
-            notes = json.loads((file.metadata() or {}).get(_NOTES, '{"format_version": 1}'))
-            check_version(path, notes)
-            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
-    except OSError as error:
-        raise TorchcapsError(f"{path} cannot be read: {error.strerror or error}") from error
-    except (SafetensorError, json.JSONDecodeError) as error:
-        raise TorchcapsError(f"{path} is damaged or cut short: {error}") from error
-
-
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -100,14 +65,3 @@ def read_text(path: Path) -> str:
         raise TorchcapsError(f"{path} cannot be read: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
         raise TorchcapsError(f"{path} is damaged, or is not UTF-8 text: {error}") from error
-
-
-def check_version(path: Path, content: object) -> None:
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if type(version) is not int or version < 1:
-        raise TorchcapsError(f"{path} was not written by torchcaps: it has no format version")
-    if version > FORMAT_VERSION:
-        raise TorchcapsError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
-            "torchcaps reads: upgrade torchcaps"
-        )

@@ -1,0 +1,56 @@
+"""Notices, warnings and the wording that errors share."""
+
+import difflib
+import logging
+import unicodedata
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torchcaps.errors import TorchcapsError, TorchcapsWarning
+
+notice = logging.getLogger("torchcaps").info
+
+_REORDERING = {chr(code) for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
+
+
+def printable(text: object) -> str:
+    """The text with control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(
+        ascii(letter)[1:-1]
+        if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") or letter in _REORDERING
+        else letter
+        for letter in str(text)
+    )
+
+
+def warn(message: str) -> None:
+    """Issue a `TorchcapsWarning`."""
+    warnings.warn(message, TorchcapsWarning, stacklevel=2)
+
+
+def format_list(items: Sequence[object], limit: int = 5) -> str:
+    """List the first few items and count the rest."""
+    shown = ", ".join(repr(str(item)[:200]) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> TorchcapsError:
+    """The error for a name that is not among the known ones."""
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
+    hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(names)}"
+    return TorchcapsError(f"unknown {what} {name!r}: {hint}")
+
+
+@contextmanager
+def reading(where: object) -> Iterator[None]:
+    """Turn the failures of opening and unpacking a file into errors that name it."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise TorchcapsError(f"{where} cannot be read: {error.strerror}") from error
+        raise TorchcapsError(f"{where} is damaged or cut short: {error}") from error
