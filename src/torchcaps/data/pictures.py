@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from torchcaps.data import limits
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import warn
+from torchcaps.messages import format_list, warn
 
 # Only raster formats: Pillow would hand PostScript to an outside program.
 _FORMATS = "PNG JPEG BMP GIF TIFF WEBP PPM JPEG2000 AVIF HEIF ICO PCX QOI TGA"
@@ -23,6 +24,34 @@ _SUFFIX_LIST = (
 _SUFFIXES = frozenset(_SUFFIX_LIST.split())
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _GREY_MODES = ("1", "L", "LA", "La")
+_remarks: ContextVar[dict[str, dict[str, None]] | None] = ContextVar("remarks", default=None)
+
+
+@contextmanager
+def gathering_remarks() -> Iterator[None]:
+    """Turn the remarks on all files read inside into one warning for each kind, at the end.
+
+    Where these are nested, the outermost one speaks.
+    """
+    if _remarks.get() is not None:
+        yield
+        return
+    gathered: dict[str, dict[str, None]] = {}
+    token = _remarks.set(gathered)
+    try:
+        yield
+    finally:
+        _remarks.reset(token)
+    for what, places in gathered.items():
+        warn(f"{what}: {format_list(list(places), 3)}")
+
+
+def remark(what: str, where: object) -> None:
+    """Say what was discarded or assumed in reading one file."""
+    with gathering_remarks():
+        gathered = _remarks.get()
+        assert gathered is not None
+        gathered.setdefault(what, {})[str(where)] = None
 
 
 def has_image_suffix(name: str) -> bool:
@@ -113,7 +142,7 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
         image.load()
         picture = plain(image)
     if animated:
-        warn(f"{path} has several frames or pages; only the first is used")
+        remark("of several frames or pages, only the first is used", path)
     return picture
 
 
