@@ -12,8 +12,6 @@ TRIALS = {
     "fashion/capsnet": "--model capsnet --recipe long --minutes 15 --set centre=false",
     "fashion/ar-capsnet": "--model ar-capsnet --recipe long --minutes 15",
     "fashion/cnn": "--model cnn --recipe long --minutes 15",
-    # The first CapsNet's epochs, because the recorded run is from a slower machine.
-    "fashion/capsnet-centred": "--model capsnet --recipe long --epochs 5",
     **{
         f"affnist/{name}": f"--model {model} --recipe long --minutes 15"
         for name, model in {

@@ -5,6 +5,7 @@ python experiments/page.py
 
 import re
 import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,7 @@ from harder import DEPTHS, SIZES
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 NAMES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
-VARIANTS = {"capsnet-shared": "CapsNet, shared matrices", "capsnet-centred": "CapsNet, centred"}
-GOALS = {"capsnet": "99.65%", "ar-capsnet": "99.60%"}
+VARIANTS = {"capsnet-shared": "CapsNet, shared matrices"}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
 PUBLISHED_ABLATION = {
     (1, "false"): "99.66%",
@@ -36,9 +36,16 @@ def recorded(group: str, file: str = "mnist", figure: str = "test") -> dict[str,
     }
 
 
-def with_machines(table: str, results: dict[str, dict[str, Any]]) -> str:
-    used = sorted({f"{each['hardware']}, in {each['precision']}" for each in results.values()})
-    return f"{table}\n\nMeasured on {'; '.join(used)}."
+def captioned(table: str, results: dict[str, dict[str, Any]]) -> str:
+    """The table over its processor. Where there are several, each is followed by its runs."""
+    runs = defaultdict(list)
+    for name, result in results.items():
+        runs[f"{result['hardware']}, in {result['precision']}"].append(NAMES.get(name, name))
+    machines = [
+        f"{machine} ({', '.join(names)})" if len(runs) > 1 else machine
+        for machine, names in runs.items()
+    ]
+    return f"{table}\n\n*Measured on {'; '.join(machines)}.*"
 
 
 def three_epochs() -> str:
@@ -54,7 +61,7 @@ def three_epochs() -> str:
         for model, result in results.items()
     ]
     headings = ["test accuracy", "an epoch", "outside the step", "peak"]
-    return with_machines(figures.table(["network", *headings], rows), results)
+    return captioned(figures.table(["network", *headings], rows), results)
 
 
 def minutes(result: dict[str, Any]) -> str:
@@ -81,15 +88,15 @@ def compared(
         for model, result in results.items()
     ]
     headings = ["test accuracy", *beside, "parameters", "epochs", "time"]
-    return with_machines(figures.table(["network", *headings], rows), results)
+    return captioned(figures.table(["network", *headings], rows), results)
 
 
 def equal_time() -> str:
-    return compared(recorded("equal-time"), goal=GOALS, published=PUBLISHED)
+    return compared(recorded("equal-time"), published=PUBLISHED)
 
 
 def fashion() -> str:
-    return compared(recorded("fashion", "harder"), goal={"ar-capsnet": "93.50%"})
+    return compared(recorded("fashion", "harder"))
 
 
 def affnist() -> str:
@@ -97,7 +104,6 @@ def affnist() -> str:
     return compared(
         results,
         validation=percents(results, "validation"),
-        goal={"capsnet": "79%", "ar-capsnet": "91.6%"},
         published={"capsnet": "79%", "ar-capsnet": "91.6%", "cnn": "66%"},
     )
 
@@ -113,8 +119,7 @@ def multimnist() -> str:
 
 
 def cifar() -> str:
-    published = {"capsnet": "89.4%, by 7 models", "ar-capsnet": "about 87% to 89%"}
-    return compared(recorded("cifar", "harder"), goal={"ar-capsnet": "83%"}, published=published)
+    return compared(recorded("cifar", "harder"))
 
 
 def grid() -> str:
@@ -125,7 +130,7 @@ def grid() -> str:
 
     rows = [[L, *(cell for D in SIZES for cell in cells(results[f"{L}-{D}"]))] for L in DEPTHS]
     headings = [heading for D in SIZES for heading in (f"D = {D}", "parameters", "time")]
-    return with_machines(figures.table(["L", *headings], rows), results)
+    return captioned(figures.table(["L", *headings], rows), results)
 
 
 def small() -> str:
@@ -133,7 +138,7 @@ def small() -> str:
     rows = [[seed, f"{r['test']:.2%}", r["epochs"], minutes(r)] for seed, r in results.items()]
     rows.append(["mean", f"{statistics.mean(r['test'] for r in results.values()):.3%}", "", ""])
     headings = ["seed", "test accuracy", "epochs", "time"]
-    return with_machines(figures.table(headings, rows), results)
+    return captioned(figures.table(headings, rows), results)
 
 
 def ablation() -> str:
@@ -152,7 +157,7 @@ def ablation() -> str:
             ]
         )
     headings = ["iterations", "decoder", "test accuracy", "by seed", "published", "median time"]
-    return with_machines(figures.table(headings, rows), results)
+    return captioned(figures.table(headings, rows), results)
 
 
 def _moved() -> equivariance.Summaries:
