@@ -16,7 +16,8 @@ from unittest import mock
 
 import pytest
 from cyclopts import CycloptsError
-from support.docs import FENCE, PAGES, ROOT, blocks, command_line, commands, run_python
+from reference_pages import END, START, command_line
+from support.docs import FENCE, PAGES, ROOT, blocks, commands, run_python
 
 from torchcaps import cli
 
@@ -71,7 +72,7 @@ def test_a_page_runs(page, empty_folder):
     run_page(page)
 
 
-def test_the_tutorial_runs_and_its_pictures_show_what_it_says(empty_folder, monkeypatch):
+def test_the_tutorial_runs_and_its_pictures_show_what_it_says(empty_folder):
     found = run_page(TUTORIAL)
 
     a, b = found["v"]
@@ -84,7 +85,6 @@ def test_the_tutorial_runs_and_its_pictures_show_what_it_says(empty_folder, monk
     assert shares.argmax() == 3 and shares.max() < 0.15
     assert found["attended"].max() > 0.5
 
-    monkeypatch.syspath_prepend(ROOT / "scripts")
     importlib.import_module("tutorial_pictures").draw(found, empty_folder)
     shown = re.findall(r"\(images/(.*?)\)", TUTORIAL.read_text(encoding="utf-8"))
     assert {path.name for path in empty_folder.iterdir()} == set(shown)
@@ -178,10 +178,21 @@ def test_a_wrong_command_would_be_noticed(line):
         check_command(line)
 
 
-def test_every_flag_is_documented():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    flags = {flag for each in commands().values() for flag in each if flag.startswith("--")}
-    assert flags <= set(re.findall(r"--[\w-]+", text))
+def test_the_pages_of_flags_and_recipes_are_up_to_date(tmp_path):
+    names = ["commands.md", "recipes.md"]
+    pages = {name: (ROOT / "docs" / name).read_text(encoding="utf-8") for name in names}
+    for name, text in pages.items():
+        emptied = re.sub(f"(?s){START}.*{END}", START + END, text)
+        (tmp_path / name).write_text(emptied, encoding="utf-8")
+
+    # In a process of its own, as other tests register models.
+    script = "scripts/reference_pages.py"
+    subprocess.run([sys.executable, ROOT / script, "--docs", tmp_path], check=True)
+    for name, text in pages.items():
+        assert (tmp_path / name).read_text(encoding="utf-8") == text, f"run python {script}"
+
+    flags = {flag for each in commands().values() for flag in each}
+    assert flags <= set(re.findall(r"`([\w-]+)`", pages["commands.md"]))
 
 
 @pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md"])

@@ -1,14 +1,10 @@
 """The manual's pages and code blocks, and the real parser of the command line."""
 
 import re
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
-from cyclopts import App
-
-from torchcaps import cli
+from reference_pages import command_arguments
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -38,20 +34,9 @@ def run_python(page, block, variables):
     exec(compile("\n" * block.lines_above + block.code, str(page), "exec"), variables)
 
 
-@cache
-def command_line():
-    """The application that `main` builds, caught before it runs."""
-    with mock.patch.object(App, "__call__", autospec=True) as call:
-        cli.main([])
-    return call.call_args.args[0]
-
-
 def commands():
     """Each command's positional arguments and flags."""
-    app = command_line()
-    arguments = {
-        name: app[name].assemble_argument_collection(default_parameter=app.default_parameter)
-        for name in app
-        if not name.startswith("-")
+    return {
+        command: [name for argument in arguments for name in argument.names]
+        for command, arguments in command_arguments().items()
     }
-    return {name: [n for each in found for n in each.names] for name, found in arguments.items()}
