@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from torchcaps.data.warping import warp
 from torchcaps.devices import to_device
 from torchcaps.errors import TorchcapsError
 
@@ -78,25 +79,16 @@ def _warp(
     generator: torch.Generator,
 ) -> torch.Tensor:
     count, _, height, width = images.shape
-    draws = 2 * torch.rand(4, count, 1, 1, generator=generator, device="cpu") - 1
-    moves = torch.randint(-shift, shift + 1, (2, count, 1, 1), generator=generator, device="cpu")
+    draws = 2 * torch.rand(4, count, generator=generator, device="cpu") - 1
+    moves = torch.randint(-shift, shift + 1, (2, count), generator=generator, device="cpu")
     turn, slant, wide, tall, right, down = to_device(torch.cat([draws, moves]), images.device)
-    angle = torch.deg2rad(turn * rotation)
-
-    # Where each output pixel comes from, in pixels so that angles hold on oblong images.
-    x = torch.arange(width, device=images.device) - (width - 1) / 2 - right
-    y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2 - down
-    x, y = angle.cos() * x + angle.sin() * y, angle.cos() * y - angle.sin() * x
-    x, y = (x - slant * shear * y) / (1 + wide * scale), y / (1 + tall * scale)
+    bend = None
     if elastic:
         knots = 2 * torch.rand(count, 2, _KNOTS, _KNOTS, generator=generator, device="cpu") - 1
         bend = to_device(_spread(height).T @ (knots * elastic) @ _spread(width), images.device)
-        x, y = x + bend[:, 0], y + bend[:, 1]
-
-    precise = torch.promote_types(images.dtype, torch.float32)
-    grid = torch.stack([x * (2 / width), y * (2 / height)], dim=-1).to(precise)
-    warped = F.grid_sample(images.to(precise), grid, padding_mode="border", align_corners=False)
-    return warped.to(images.dtype)
+    amounts = {"right": right, "down": down, "rotation": -turn * rotation, "shear": -slant * shear}
+    stretch = (1 + wide * scale, 1 + tall * scale)
+    return warp(images, **amounts, scale=stretch, bend=bend, cubic=False)
 
 
 def _spread(size: int) -> torch.Tensor:

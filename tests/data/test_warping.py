@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.analysis import blob, centre, noise
 
-from torchcaps.analysis.transforms import warp
+from torchcaps.data.warping import warp
 
 
 @pytest.mark.parametrize(
