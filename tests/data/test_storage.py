@@ -8,6 +8,7 @@ from support.datasets import as_bytes, noise, save_picture, write_class_folders,
 
 from torchcaps import TorchcapsError
 from torchcaps.data import load_data, parts
+from torchcaps.data.spool import Spool
 
 IMAGES = noise(6)
 
@@ -98,3 +99,13 @@ def test_a_set_is_never_in_memory_whole(tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert count == 2000 and peak < images.nbytes / 4
+
+
+def test_a_spool_keeps_unlike_arrays_as_it_moves_to_disk(monkeypatch):
+    monkeypatch.setenv("TORCHCAPS_DATA_MEMORY_MB", "1")
+    arrays = [IMAGES[0], IMAGES[1], IMAGES / 2, noise(9, 200, 200), IMAGES[2]]
+    spool = Spool()
+    for count, array in enumerate(arrays, 1):
+        spool.append(array)
+        assert np.array_equal(spool[0], arrays[0]) and spool.shape(count - 1) == array.shape
+    assert all(np.array_equal(*pair) for pair in zip(spool, arrays, strict=True))
