@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,6 +23,8 @@ def writing(path: Path) -> Iterator[None]:
     """Turns a failure to write, such as a full disk, into an error that names the file."""
     try:
         yield
+    except BrokenPipeError:  # Not a failure: the reader has seen enough.
+        raise
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise TorchcapsError(f"cannot write {path}: {cause}") from error
@@ -51,6 +53,45 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this is a device, a pipe or standard output, which cannot be replaced."""
+    return is_standard_output(path) or (path.exists() and not (path.is_file() or path.is_dir()))
+
+
+def is_standard_output(path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(1))
+    return False
+
+
+def check_output(path: Path, kind: str, is_kind: Callable[[Path], bool]) -> None:
+    """Refuses, before the work is done, a path that `output` could not or should not write.
+
+    A slip must not destroy weights or data, so only a file of the same `kind` is replaced.
+    """
+    with writing(path):
+        target = Path(os.path.realpath(path))
+        folder = next((parent for parent in target.parents if parent.exists()), target)
+        if path.is_dir():
+            raise TorchcapsError(f"{path} is a folder: name a file")
+        if is_stream(path) or target.is_symlink():
+            raise TorchcapsError(f"{path} is a device, a pipe or a loop of links: name a file")
+        if target.exists() and not is_kind(target):
+            raise TorchcapsError(f"{path} exists and is not {kind}: choose another name")
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise TorchcapsError(f"cannot write {path}: {folder} is not a folder that is writable")
+
+
+@contextmanager
+def output(path: Path) -> Iterator[Path]:
+    """`replacing` for a file that the user named: its folder is made, and a link is followed."""
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as temporary:
+        yield temporary
 
 
 def write_text(path: Path, text: str) -> None:

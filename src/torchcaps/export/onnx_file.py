@@ -53,7 +53,7 @@ def export_onnx(run: Classifier | files.PathLike, out: files.PathLike) -> float:
         True
     """
     path = Path(out)
-    _check_destination(path)
+    files.check_output(path, "an .onnx file", lambda file: file.suffix.lower() == ".onnx")
     _require_extra()
     source = _own_copy(run)
     metadata = _metadata(source)
@@ -65,9 +65,7 @@ def export_onnx(run: Classifier | files.PathLike, out: files.PathLike) -> float:
             raise TorchcapsError("the model's outputs are not finite, so it was not exported")
         content = _translate(network, batches[-1], list(expected[0]), metadata)
     difference = _check(content, batches, expected)
-    with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing(path) as temporary:
+    with files.output(path) as temporary:
         temporary.write_bytes(content)
     return difference
 
@@ -82,17 +80,6 @@ class _Outputs(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         out = self.model(images)
         return {"scores": out.scores} | ({} if out.capsules is None else {"capsules": out.capsules})
-
-
-def _check_destination(path: Path) -> None:
-    with files.writing(path):
-        if path.is_dir():
-            raise TorchcapsError(f"{path} is a folder: name a file, such as {path / 'model.onnx'}")
-        if path.exists() and path.suffix.lower() != ".onnx":
-            raise TorchcapsError(f"{path} exists and is not an .onnx file, so it is not replaced")
-        nearest = next((folder for folder in path.parents if folder.exists()), None)
-        if nearest is not None and not nearest.is_dir():
-            raise TorchcapsError(f"cannot write {path}: {nearest} is not a folder")
 
 
 def _require_extra() -> None:

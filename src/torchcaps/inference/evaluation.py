@@ -7,9 +7,9 @@ import torch
 
 from torchcaps.data import load_data
 from torchcaps.files import PathLike
-from torchcaps.inference.metrics import measure
-from torchcaps.inference.precision import choose_precision, computing_in
-from torchcaps.inference.scoring import evaluating, finite, opened, own_data
+from torchcaps.inference.metrics import task_for
+from torchcaps.inference.precision import choose_precision
+from torchcaps.inference.scoring import opened, own_data, score
 from torchcaps.models import Classifier
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
@@ -72,13 +72,11 @@ def evaluate(
             "this includes training images.",
             loaded.source,
         )
-    scores = []
-    with evaluating(model), ProgressBar("Evaluating", len(split), shown=progress) as bar:
-        for images, _ in split.batches(batch_size):
-            with computing_in(precision, place):
-                scores.append(model(images.to(place)).scores)
-            bar.advance(len(images))
-    return measure(finite(torch.cat(scores)), split.labels, model.class_names) | {
+    with ProgressBar("Evaluating", len(split), shown=progress) as bar:
+        scores = score(
+            model, split, batch_size=batch_size, precision=precision, progress=bar.advance
+        )
+    return task_for(model.multi_label).metrics(scores, split.labels, model.class_names) | {
         "split": "all" if loaded.test is None else "test",
         "may_include_training_images": may_be_seen,
     }

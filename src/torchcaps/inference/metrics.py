@@ -9,44 +9,71 @@ from torch import Tensor
 from torchcaps.inference.scoring import THRESHOLD
 
 
+class SingleLabel:
+    """One class for each image: scores [N, J] go with class indices [N]."""
+
+    selection_metric = "balanced_accuracy"  # Picks the epoch to keep.
+    headline_metric, headline_title = "accuracy", "accuracy"
+
+    def answer(self, scores: Tensor) -> Tensor:
+        """The labels that the scores stand for."""
+        return scores.argmax(1)
+
+    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return self.answer(scores) == labels
+
+    def metrics(self, scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
+        J = len(names)
+        matrix = (labels * J + self.answer(scores)).bincount(minlength=J * J).view(J, J)
+        classes = _classes(matrix.diagonal(), matrix.sum(0), matrix.sum(1))
+        return _accuracy(self.correct(scores, labels)) | {
+            "balanced_accuracy": _mean(each["recall"] for each in classes),
+            "classes": dict(zip(names, classes, strict=True)),
+            "confusion_matrix": matrix.tolist(),
+        }
+
+
+class MultiLabel:
+    """Any number of classes for each image: scores [N, J] go with bool labels [N, J]."""
+
+    selection_metric = "mean_average_precision"
+    headline_metric, headline_title = "mean_average_precision", "mAP"
+
+    def answer(self, scores: Tensor) -> Tensor:
+        return scores > THRESHOLD
+
+    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return (self.answer(scores) == labels).all(1)
+
+    def metrics(self, scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
+        chosen = self.answer(scores)
+        hits = chosen & labels
+        classes = _classes(hits.sum(0), chosen.sum(0), labels.sum(0))
+        for each, column, present in zip(classes, scores.T, labels.T, strict=True):
+            each["average_precision"] = _average_precision(column, present)
+        return _accuracy(self.correct(scores, labels)) | {
+            "mean_average_precision": _mean(each["average_precision"] for each in classes),
+            "macro_f1": _mean(each["f1"] for each in classes),
+            "micro_f1": _ratio(2 * int(hits.sum()), int(chosen.sum() + labels.sum())),
+            **_top(scores, labels),
+            "classes": dict(zip(names, classes, strict=True)),
+        }
+
+
+def task_for(multi_label: bool) -> SingleLabel | MultiLabel:
+    return MultiLabel() if multi_label else SingleLabel()
+
+
 def correct(scores: Tensor, labels: Tensor) -> Tensor:
-    """Whether each image's label, or its whole set of labels, is right."""
-    if labels.dim() == 2:
-        return ((scores > THRESHOLD) == labels).all(1)
-    return scores.argmax(1) == labels
+    return task_for(labels.dim() == 2).correct(scores, labels)
 
 
 def measure(scores: Tensor, labels: Tensor, class_names: Sequence[str]) -> dict[str, Any]:
-    """The figures for scores [N, J], against class indices [N] or multi-hot labels [N, J]."""
-    overall = {"accuracy": int(correct(scores, labels).sum()) / len(labels), "count": len(labels)}
-    details = _multi_label if labels.dim() == 2 else _single_label
-    return overall | details(scores, labels, class_names)
+    return task_for(labels.dim() == 2).metrics(scores, labels, class_names)
 
 
-def _single_label(scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    J = len(names)
-    matrix = (labels * J + scores.argmax(1)).bincount(minlength=J * J).view(J, J)
-    classes = _classes(matrix.diagonal(), matrix.sum(0), matrix.sum(1))
-    return {
-        "balanced_accuracy": _mean(each["recall"] for each in classes),
-        "classes": dict(zip(names, classes, strict=True)),
-        "confusion_matrix": matrix.tolist(),
-    }
-
-
-def _multi_label(scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    chosen = scores > THRESHOLD
-    hits = chosen & labels
-    classes = _classes(hits.sum(0), chosen.sum(0), labels.sum(0))
-    for each, column, present in zip(classes, scores.T, labels.T, strict=True):
-        each["average_precision"] = _average_precision(column, present)
-    return {
-        "mean_average_precision": _mean(each["average_precision"] for each in classes),
-        "macro_f1": _mean(each["f1"] for each in classes),
-        "micro_f1": _ratio(2 * int(hits.sum()), int(chosen.sum() + labels.sum())),
-        **_top(scores, labels),
-        "classes": dict(zip(names, classes, strict=True)),
-    }
+def _accuracy(right: Tensor) -> dict[str, Any]:
+    return {"accuracy": int(right.sum()) / len(right), "count": len(right)}
 
 
 def _top(scores: Tensor, labels: Tensor) -> dict[str, float | None]:

@@ -1,6 +1,8 @@
 """The floating-point type that a model's products run in."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -24,8 +26,38 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return name
 
 
-def computing_in(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """Mixed precision; the weights stay in float32."""
-    if precision == "float32":
-        return nullcontext()
-    return torch.autocast(device.type, getattr(torch, precision))
+@contextmanager
+def computing_in(precision: str, device: torch.device) -> Iterator[None]:
+    """For a forward pass: mixed precision, or true float32. The weights stay in float32."""
+    with ExitStack() as stack:
+        stack.enter_context(without_tf32(precision))
+        if precision != "float32":
+            stack.enter_context(torch.autocast(device.type, getattr(torch, precision)))
+        elif torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, torch.float16, enabled=False))
+        yield
+
+
+@contextmanager
+def without_tf32(precision: str) -> Iterator[None]:
+    """For "float32", keeps all 24 bits in convolutions and products. It may span a backward pass.
+
+    By default CUDA rounds a convolution's inputs to 11.
+    """
+    backends: Any = torch.backends
+    flags = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    with ExitStack() as restore:
+        if precision == "float32":
+            for each in flags:
+                restore.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            # torch also has older switches, and reading one raises once it disagrees with these.
+            with suppress(RuntimeError):
+                restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+                backends.cudnn.allow_tf32 = False
+            with suppress(RuntimeError):
+                before = torch.get_float32_matmul_precision()
+                restore.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+            for each in flags:
+                each.fp32_precision = "ieee"
+        yield

@@ -46,23 +46,21 @@ def write_csv(predictions: Sequence[Mapping[str, Any]], file: files.PathLike | T
     check_target(Path(file))
     # Excel reads UTF-8 only after a byte-order mark, which plain ASCII is better without.
     content = text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
-    with files.replacing(Path(file)) as temporary:
+    with files.output(Path(file)) as temporary:
         temporary.write_bytes(content)
 
 
 def check_target(path: Path) -> None:
     """Refuses a path that cannot be written, or that holds anything but predictions."""
-    with files.writing(path):
-        if not path.parent.is_dir():
-            raise TorchcapsError(f"cannot write {path}: the folder {path.parent} does not exist")
-        if not path.exists():
-            return
-        if path.is_file():
-            with path.open("rb") as file:
-                start = file.read(64).removeprefix(b"\xef\xbb\xbf")
-            if not start or start.startswith(_HEADING):
-                return
-    raise TorchcapsError(f"{path} exists and is not a file of predictions: choose another name")
+    files.check_output(path, "a file of predictions", _holds_predictions)
+    if not path.parent.is_dir():
+        raise TorchcapsError(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+def _holds_predictions(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(64).removeprefix(b"\xef\xbb\xbf")
+    return not start or start.startswith(_HEADING)
 
 
 def _row(prediction: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Running a model without training it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,13 +10,16 @@ from torch import Tensor
 from torchcaps.checkpoint.model import load
 from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED, is_shipped
-from torchcaps.data import Preprocessing
+from torchcaps.data import Preprocessing, Split
 from torchcaps.data.readers import can_open
-from torchcaps.devices import choose_device
+from torchcaps.devices import choose_device, to_device
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
+from torchcaps.inference.precision import computing_in
 from torchcaps.messages import notice
-from torchcaps.models import Classifier
+from torchcaps.models import Classifier, Output
+
+T = TypeVar("T")
 
 THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
 
@@ -31,6 +35,42 @@ def evaluating(model: Classifier) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+def forward_batches(
+    model: Classifier, batches: Iterable[tuple[Tensor, T]], precision: str = "float32"
+) -> Iterator[tuple[Output, Tensor, T]]:
+    """For each (images, anything): the output, the images on the model's device, and that thing."""
+    weight = next(model.parameters())
+    for images, rest in batches:
+        images = to_device(images, weight.device) if images.is_cpu else images
+        images = images.to(weight)
+        # Entered for each batch, so that nothing holds while the caller has control.
+        with evaluating(model), computing_in(precision, weight.device):
+            out = model(images)
+        yield out, images, rest
+
+
+def score(
+    model: Classifier,
+    images: Split | Tensor,
+    *,
+    batch_size: int = 128,
+    precision: str = "float32",
+    progress: Callable[[int], object] | None = None,
+) -> Tensor:
+    """The scores [N, J] as float32 on the CPU. `progress` is called with each batch's size."""
+    batches = (
+        images.batches(batch_size)
+        if isinstance(images, Split)
+        else ((part, part) for part in images.split(batch_size))
+    )
+    parts = []
+    for out, _, _ in forward_batches(model, batches, precision):
+        parts.append(finite(out.scores))
+        if progress:
+            progress(len(parts[-1]))
+    return torch.cat(parts)
 
 
 def opened(
