@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -17,6 +17,7 @@ from torchcaps.data.preprocessing import Preprocessing, common_background
 from torchcaps.data.readers import describe, open_source
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.storage import store
+from torchcaps.data.summary import recording
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, notice, warn
 
@@ -34,6 +35,10 @@ def load_data(
     channels_last: bool | None = None,
     multi_label: bool | None = None,
     label_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    group_folders: bool = False,
+    skip_damaged: bool = False,
 ) -> Data:
     """Read labelled images.
 
@@ -54,6 +59,10 @@ def load_data(
         channels_last: The layout of arrays whose shape leaves it open.
         multi_label: Whether an image has any number of labels. By default the labels decide.
         label_column: The heading of a table's labels, if it is not an obvious one.
+        split_column: The heading of a table's splits: their names, or true and false.
+        group_column: The heading of a table's groups, such as patients, which are never divided.
+        group_folders: Whether the folders inside each class's folder are such groups.
+        skip_damaged: Whether to go on, with a warning, without pictures that cannot be read.
 
     Raises:
         TorchcapsError: The source is missing, damaged or ambiguous, or has an unknown label.
@@ -73,25 +82,37 @@ def load_data(
             return source
         pixel_range = None  # its pixels are already scaled
     expected = preprocessing.shape if preprocessing else (1, *size) if size else None
-    hints = ReadOptions(expected, channels_last, label_column, multi_label, classes)
-    parts = {name: cache(part) for name, part in open_source(source, hints).items()}
-
-    # With a run's settings the caller is probably evaluating, and may never read the rest.
     from_run = classes is not None and preprocessing is not None
-    needed = ["test"] if from_run and "test" in parts else [s for s in SPLITS if s in parts]
-    first = parts[needed[0]]()
-    if classes is None:
-        classes = labelling.class_list(first.labels, first.title)
-    if multi_label is None:
-        multi_label = first.labels.several
-    hints.class_names, hints.multi_label = classes, multi_label
-    settings = preprocessing or _choose_preprocessing(first, size, fit, pixel_range)
+    options = ReadOptions(
+        shape=expected,
+        channels_last=channels_last,
+        label_column=label_column,
+        split_column=split_column,
+        group_column=group_column,
+        group_folders=group_folders,
+        multi_label=multi_label,
+        class_names=classes,
+        from_run=from_run,
+    )
+    with recording() as summary:
+        readers = open_source(source, options)
+        # With a run's settings the caller is probably evaluating, and may never read the rest.
+        needed = ["test"] if from_run and "test" in readers else [s for s in SPLITS if s in readers]
+        first = readers[needed[0]](options)
+        if classes is None:
+            classes = labelling.class_list(first.labels, first.title)
+        if multi_label is None:
+            multi_label = first.labels.several
+        options = replace(options, class_names=classes, multi_label=multi_label)
+        parts = {name: cache(partial(read, options)) for name, read in readers.items()}
+        parts[needed[0]] = cache(lambda: first)
+        settings = preprocessing or _choose_preprocessing(first, size, fit, pixel_range)
 
-    splits = {name: _split(part, classes, multi_label, settings) for name, part in parts.items()}
-    for name in needed:  # a mistake in any label or file shows now, and not after training
-        len(splits[name])
-    for name in needed:
-        splits[name].images(slice(0))
+        splits = {name: _split(raw, classes, multi_label, settings) for name, raw in parts.items()}
+        for name in needed:  # a mistake in any label or file shows now, and not after training
+            len(splits[name])
+        for name in needed:
+            splits[name].images(slice(0))
     if preprocessing is None:
         settings = replace(settings, background=_background(splits[needed[0]], settings))
     return Data(
@@ -102,6 +123,7 @@ def load_data(
         multi_label=multi_label,
         preprocessing=settings,
         source=describe(source),
+        summary=tuple(summary.lines),
     )
 
 

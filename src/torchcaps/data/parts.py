@@ -30,18 +30,23 @@ _SURVEYED = 2000  # pictures, evenly spread, that decide the size and the channe
 _TINT = 8  # levels by which lossy formats may colour a grey picture
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """What is known about a source that its files may leave open.
+    """What is known about a source that its files may leave open; see `load_data`.
 
-    The classes and `multi_label` are filled in once the training labels have been read.
+    Attributes:
+        from_run: Whether a run recorded these, perhaps for other data, so that some may not apply.
     """
 
     shape: Shape | None = None
     channels_last: bool | None = None
     label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    group_folders: bool = False
     multi_label: bool | None = None
     class_names: tuple[str, ...] | None = None
+    from_run: bool = False
 
 
 class Survey(NamedTuple):
@@ -96,7 +101,9 @@ class RawSplit:
         raise NotImplementedError
 
 
-RawSplits = dict[str, Callable[[], RawSplit]]  # by split; a part is opened only if it is needed
+# A split is opened only if it is needed, and by then the options may hold the training classes.
+SplitReader = Callable[[ReadOptions], RawSplit]
+RawSplits = dict[str, SplitReader]
 
 
 @dataclass
@@ -108,13 +115,18 @@ class ArraySplit(RawSplit):
     """
 
     chunks: Callable[[], Iterator[np.ndarray]]
-    hints: ReadOptions
+    options: ReadOptions
     scale: Range | None = None
+
+    @property
+    def hints(self) -> ReadOptions:
+        """The options, by the name under which the cache reads them."""
+        return self.options
 
     def _batches(self) -> Iterator[np.ndarray]:
         for chunk in self.chunks():
             check_numeric(chunk.dtype, self.title)
-            yield channels_first(chunk, self.title, self.hints.shape, self.hints.channels_last)
+            yield channels_first(chunk, self.title, self.options.shape, self.options.channels_last)
 
     @cached_property
     def _measured(self) -> tuple[Shape, Range]:

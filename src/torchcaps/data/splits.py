@@ -173,6 +173,10 @@ class Data:
         multi_label: Whether an image has any number of labels, and not exactly one.
         preprocessing: How the images were converted.
         source: The path or the name that was loaded.
+        summary: A few lines on how the source was read: where its labels came from, and what was
+            not used.
+        ignored_options: The keywords of `load_data` that came with a run's classes and
+            preprocessing, and do not apply to this source.
 
     Examples:
         >>> from torchcaps.data import load_data
@@ -188,6 +192,8 @@ class Data:
     multi_label: bool
     preprocessing: Preprocessing
     source: str
+    summary: tuple[str, ...] = ()
+    ignored_options: tuple[str, ...] = ()
 
     def fingerprint(self) -> str:
         """A hash of the class names and of every training and validation pixel and label.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,22 +37,22 @@ def can_open(text: str) -> bool:
     return made is not None and can_open(made[1])
 
 
-def open_source(source: Any, hints: ReadOptions, title: str = "") -> RawSplits:
+def open_source(source: Any, options: ReadOptions, title: str = "") -> RawSplits:
     """Recognise a source and list its splits, without reading their images."""
     title = title or f"the {describe(source)}"
     if isinstance(source, Data):
         splits = {name: split for name in SPLITS if (split := getattr(source, name)) is not None}
-        return {name: partial(memory.read_split, s, source, hints) for name, s in splits.items()}
+        return {name: partial(memory.read_split, s, source) for name, s in splits.items()}
     if isinstance(source, str | os.PathLike):
-        return _open_path_or_name(str(source), hints)
+        return _open_path_or_name(str(source), options)
     if isinstance(source, Mapping):
-        return _open_mapping(source, hints)
+        return _open_mapping(source, options)
     if isinstance(source, tuple | list) and len(source) == 2 and not _is_item(source[0]):
-        return {"train": partial(memory.read_pair, source[0], source[1], title, hints)}
+        return {"train": partial(memory.read_pair, source[0], source[1], title)}
     if isinstance(source, np.ndarray | torch.Tensor):
         raise TorchcapsError("images need their labels: pass the pair (images, labels)")
     if hasattr(source, "__getitem__") or hasattr(source, "__iter__"):
-        return {"train": partial(memory.read_dataset, source, title, hints)}
+        return {"train": partial(memory.read_dataset, source, title)}
     raise TorchcapsError(
         "data must be a path, a name, a pair (images, labels), a Dataset or a dict of splits, "
         f"not {type(source).__name__}"
@@ -63,30 +64,31 @@ def _is_item(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and type(value[0]) is not type(value[1])
 
 
-def _open_path_or_name(text: str, hints: ReadOptions) -> RawSplits:
+def _open_path_or_name(text: str, options: ReadOptions) -> RawSplits:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown user)
     with reading(path):
         exists = bool(text) and path.exists()
     if exists:
-        return paths.read(path, hints)
+        return paths.read(path, options)
     if text.casefold() in builtin.NAMES:
-        return builtin.read(text.casefold(), hints)
+        return builtin.read(text.casefold())
     if made := generated.parse(text):
         name, source = made
-        own = ReadOptions(channels_last=hints.channels_last, label_column=hints.label_column)
-        return generated.read(name, _open_path_or_name(source, own))
+        own = replace(options, shape=None, multi_label=None, class_names=None)
+        digits = _open_path_or_name(source, own)
+        return generated.read(name, {split: partial(read, own) for split, read in digits.items()})
     names = ", ".join([*builtin.NAMES, *generated.NAMES])
     raise TorchcapsError(f"{text!r} is neither a path that exists nor one of {names}")
 
 
-def _open_mapping(sources: Mapping[Any, Any], hints: ReadOptions) -> RawSplits:
+def _open_mapping(sources: Mapping[Any, Any], options: ReadOptions) -> RawSplits:
     given = {key: source for key, source in sources.items() if source is not None}
     parts: RawSplits = {}
     for key, source in given.items():
         split = split_named(str(key))
         if split is None or split in parts:
             break
-        inner = open_source(source, hints, f"the {split} split")
+        inner = open_source(source, options, f"the {split} split")
         if split not in inner and len(inner) > 1:
             raise TorchcapsError(f"{describe(source)} has several splits, but no {split} split")
         parts[split] = inner.get(split) or next(iter(inner.values()))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pooch
 from filelock import FileLock
 
-from torchcaps.data.parts import RawSplits, ReadOptions
+from torchcaps.data.parts import RawSplits
 from torchcaps.data.readers import cifar, idx
 from torchcaps.data.readers.files import unpacked
 from torchcaps.data.storage import cache_folder, writing_cache
@@ -93,23 +93,23 @@ DOWNLOADS = {
         ),
     ),
     "cifar10": Download(
-        ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/"),
+        ("https://www.cs.toronto.edu/~kriz/",),
         {_CIFAR_ARCHIVE: "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
     ),
 }
 NAMES = ("mnist-sample", *DOWNLOADS)
 
 
-def read(name: str, hints: ReadOptions) -> RawSplits:
+def read(name: str) -> RawSplits:
     """The splits of a named data set."""
     if name == "mnist-sample":
-        return idx.read_folder([SAMPLE_FOLDER / file for file in _IDX_FILES], hints)
+        return idx.read_folder([SAMPLE_FOLDER / file for file in _IDX_FILES])
     if name == "cifar10":
-        return cifar.read(_cifar_batches(), hints)
+        return cifar.read(_cifar_batches())
     files, names = _fetch(name), DOWNLOADS[name].class_names
     return {
-        "train": partial(idx.read_pair, files[0], files[1], hints, names),
-        "test": partial(idx.read_pair, files[2], files[3], hints, names),
+        "train": partial(idx.read_pair, files[0], files[1], names=names),
+        "test": partial(idx.read_pair, files[2], files[3], names=names),
     }
 
 

@@ -37,7 +37,7 @@ def _whole(name: str) -> str:
 
 
 def read_labels(
-    cells: Sequence[Sequence[str]], heading: str, hints: ReadOptions, where: Callable[[int], str]
+    cells: Sequence[Sequence[str]], heading: str, options: ReadOptions, where: Callable[[int], str]
 ) -> labels.Labels:
     """The labels of images that have one cell each, or several.
 
@@ -61,14 +61,14 @@ def read_labels(
             warn(f"{where(first_use[text])}: {name!r} is taken for a class, not a missing label")
 
     distinct = list(dict.fromkeys(filter(None, tidy.values())))
-    lists = _lists(distinct, heading, hints, where(0))
+    lists = _lists(distinct, heading, options, where(0))
     sets = [
         list(dict.fromkeys(name for text in texts for name in lists.get(tidy[text], ())))
         for texts in cells
     ]
     several = next((index for index, names in enumerate(sets) if len(names) > 1), None)
-    if hints.multi_label or several is not None:
-        if several is not None and hints.multi_label is None:
+    if options.multi_label or several is not None:
+        if several is not None and options.multi_label is None:
             notice("%s has several labels, so this is multi-label data.", where(several))
         return labels.from_name_sets(sets, where(0))
     for index, names in enumerate(sets):
@@ -82,19 +82,21 @@ def _split(text: str, separators: str) -> list[str]:
     return [_whole(piece) for piece in pieces if piece]
 
 
-def _lists(texts: list[str], heading: str, hints: ReadOptions, where: str) -> dict[str, list[str]]:
+def _lists(
+    texts: list[str], heading: str, options: ReadOptions, where: str
+) -> dict[str, list[str]]:
     """The names in each different cell."""
-    if hints.multi_label is False:
+    if options.multi_label is False:
         return {text: [text] for text in texts}
-    if hints.class_names is not None:
-        return {text: _known_names(text, set(hints.class_names)) for text in texts}
+    if options.class_names is not None:
+        return {text: _known_names(text, set(options.class_names)) for text in texts}
     if all(text[0] + text[-1] == "[]" for text in texts):
         return {text: _split(text[1:-1], ",") for text in texts}
     if any(re.search("[;|]", text) for text in texts):
         return {text: _split(text, ";|") for text in texts}
 
     by_comma = {text: _split(text, ",") for text in texts}
-    if any("," in text for text in texts) and (hints.multi_label or _recombine(by_comma)):
+    if any("," in text for text in texts) and (options.multi_label or _recombine(by_comma)):
         return by_comma
     by_space = {text: _split(text, r"\s") for text in texts}
     # A word is a label if it fills a cell, is a number, or both starts and continues cells.
@@ -102,7 +104,7 @@ def _lists(texts: list[str], heading: str, hints: ReadOptions, where: str) -> di
     known = set(texts) | (later & {name for names in by_space.values() for name in names[:1]})
     known |= {name for names in by_space.values() for name in names if labels.is_number(name)}
     listed = [text for text, names in by_space.items() if names[1:] and known.issuperset(names)]
-    if _recombine(by_space) and (hints.multi_label or heading == "tags"):
+    if _recombine(by_space) and (options.multi_label or heading == "tags"):
         return by_space
     if listed and heading.endswith(("labels", "classes", "categories")):
         return by_space

@@ -32,11 +32,10 @@ def is_batch(path: Path) -> bool:
     return re.fullmatch(r"(data|test)_batch(_\d+)?\.bin", path.name.casefold()) is not None
 
 
-def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
+def read(files: Sequence[Path]) -> RawSplits:
     """Some batches, split by their names."""
-    layout = replace(hints, channels_last=False)
     groups = by_split(files, numbered=True)
-    return {split: partial(_read_batches, group, layout) for split, group in groups.items()}
+    return {split: partial(_read_batches, group) for split, group in groups.items()}
 
 
 def _records(path: Path) -> Iterator[np.ndarray]:
@@ -60,7 +59,7 @@ def _class_names(folder: Path) -> Sequence[str]:
     return [name for line in lines if (name := labels.clean_name(line))]
 
 
-def _read_batches(files: Sequence[Path], hints: ReadOptions) -> RawSplit:
+def _read_batches(files: Sequence[Path], options: ReadOptions) -> RawSplit:
     names, found = _class_names(files[0].parent), []
     for path in files:
         codes = np.concatenate([records[:, 0].copy() for records in _records(path)])
@@ -75,6 +74,7 @@ def _read_batches(files: Sequence[Path], hints: ReadOptions) -> RawSplit:
         for path in files:
             yield from (records[:, 1:].reshape(-1, 3, 32, 32) for records in _records(path))
 
+    layout = replace(options, channels_last=False)
     return ArraySplit(
-        str(files[0]), labels.from_names(found), index_name, files, chunks, hints, BYTE
+        str(files[0]), labels.from_names(found), index_name, files, chunks, layout, BYTE
     )

@@ -60,14 +60,14 @@ def label_columns(sheet: Sheet, files: int) -> tuple[list[int], bool]:
     return found or numbered, False
 
 
-def read(sheet: Sheet, files: int, hints: ReadOptions) -> RawSplits:
+def read(sheet: Sheet, files: int) -> RawSplits:
     """The table's splits: one, unless a column names them."""
     columns, are_classes = label_columns(sheet, files)
     if not columns:
         raise TorchcapsError(f"{sheet.path} lists files but has no column of labels")
     column = sheet.split_column()
     splits = ["train"] if column is None else {sheet.split_of(row, column) for row in sheet.rows()}
-    reader = partial(_read_split, sheet, Locator(sheet.path), files, columns, are_classes, hints)
+    reader = partial(_read_split, sheet, Locator(sheet.path), files, columns, are_classes)
     return {split: partial(reader, split) for split in sorted(splits)}
 
 
@@ -77,8 +77,8 @@ def _read_split(
     files: int,
     columns: Sequence[int],
     are_classes: bool,
-    hints: ReadOptions,
     split: str,
+    options: ReadOptions,
 ) -> RawSplit:
     split_column = sheet.split_column()
     folder = split_mentioned(sheet.path.name) if split_column is None else split
@@ -89,7 +89,7 @@ def _read_split(
             listed.setdefault(path, []).append((number, cells))
     pictures = list(listed.values())
     repeated = next((rows for rows in pictures if len(rows) > 1), None)
-    if repeated and not hints.multi_label:
+    if repeated and not options.multi_label:
         warn(
             f"{sheet.path}, rows {repeated[0][0]} and {repeated[1][0]} list the same picture; "
             "such a picture counts once, with the labels of all its rows"
@@ -104,14 +104,14 @@ def _read_split(
         if len(set(names)) < len(names):
             raise TorchcapsError(f"{sheet.path} has two columns with the same heading")
         counts = np.sum(table, axis=1)
-        if hints.multi_label is None and (counts.min(), counts.max()) == (0, 1):
+        if options.multi_label is None and (counts.min(), counts.max()) == (0, 1):
             warn(
                 f"{where(int(counts.argmin()))} has no label, so this is taken for multi-label data"
             )
         found = labels.from_table(np.array(table), names)
     else:
         texts = [[cells[c] for _, cells in rows for c in columns] for rows in pictures]
-        found = read_labels(texts, simplified(sheet.column_name(columns[0])), hints, where)
+        found = read_labels(texts, simplified(sheet.column_name(columns[0])), options, where)
     title = str(sheet.path) if split_column is None else f"{sheet.path} ({split})"
     part = picture_files(
         title, found, list(listed), [rows[0][1][files].strip() for rows in pictures]

@@ -44,7 +44,7 @@ def parse(text: str) -> tuple[str, str] | None:
     return (name.casefold(), source if colon else "mnist") if name.casefold() in NAMES else None
 
 
-def read(name: str, source: RawSplits) -> RawSplits:
+def read(name: str, source: dict[str, Callable[[], RawSplit]]) -> RawSplits:
     """Each split is made from the digits of the same split of the source."""
     digits: dict[str, Callable[[], Digits]] = {
         split: cache(partial(_digits, name, part)) for split, part in source.items()
@@ -80,7 +80,7 @@ def _share(digits: Digits, *, held_out: bool) -> Digits:
     return Digits(digits.images[chosen], digits.classes[chosen], digits.names)
 
 
-def _part(name: str, split: str, found: Callable[[], Digits]) -> RawSplit:
+def _part(name: str, split: str, found: Callable[[], Digits], _: ReadOptions) -> RawSplit:
     digits, compose = found(), _METHODS[name][split]
     title, count = f"the {split} split of {name}", len(digits.classes)
     if len(np.unique(digits.classes)) < 2:

@@ -65,7 +65,7 @@ def _holds_labels(path: Path) -> bool:
 
 
 def read_pair(
-    images: Path, answers: Path, hints: ReadOptions, names: Sequence[str] = ()
+    images: Path, answers: Path, options: ReadOptions, names: Sequence[str] = ()
 ) -> RawSplit:
     """A file of images and its file of labels, which `names` may translate."""
     with unpacked(images) as file:
@@ -73,7 +73,7 @@ def read_pair(
     found = labels.from_array(read_array(answers), answers)
     check_counts(f"{images} with {answers.name}", shape[0], len(found.values))
     found = labels.renamed(found, names) or found
-    return ArraySplit(str(images), found, index_name, [images], partial(_chunks, images), hints)
+    return ArraySplit(str(images), found, index_name, [images], partial(_chunks, images), options)
 
 
 def _set_name(path: Path) -> list[str]:
@@ -88,7 +88,7 @@ def _distinct(files: Sequence[Path]) -> list[Path]:
     return [p for p in files if words(p.name)[-1] != "gz" or tuple(words(p.name)[:-1]) not in plain]
 
 
-def _pair(file: Path, files: Sequence[Path], hints: ReadOptions) -> partial[RawSplit]:
+def _pair(file: Path, files: Sequence[Path]) -> partial[RawSplit]:
     wants_labels = not _holds_labels(file)
     partners = [
         path
@@ -100,21 +100,19 @@ def _pair(file: Path, files: Sequence[Path], hints: ReadOptions) -> partial[RawS
             f"{file} needs one IDX file of {'labels' if wants_labels else 'images'} beside it, "
             f"named in the same way; found {format_list(partners) or 'none'}"
         )
-    return partial(
-        read_pair, *((file, partners[0]) if wants_labels else (partners[0], file)), hints
-    )
+    return partial(read_pair, *((file, partners[0]) if wants_labels else (partners[0], file)))
 
 
-def read_file(file: Path, neighbours: Sequence[Path], hints: ReadOptions) -> RawSplits:
+def read_file(file: Path, neighbours: Sequence[Path]) -> RawSplits:
     """One IDX file and its partner."""
-    return {"train": _pair(file, [path for path in neighbours if is_idx(path)], hints)}
+    return {"train": _pair(file, [path for path in neighbours if is_idx(path)])}
 
 
-def read_folder(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
+def read_folder(files: Sequence[Path]) -> RawSplits:
     """The IDX files of a folder, split by their names."""
     parts: RawSplits = {}
     for file in _distinct(files):
-        pair = _pair(file, files, hints)
+        pair = _pair(file, files)
         if _holds_labels(file):
             continue
         split = split_mentioned(file.name) or "train"

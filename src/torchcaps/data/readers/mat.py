@@ -34,13 +34,13 @@ _COMPLEX = 0x800
 _MAX_DEPTH = 16
 
 
-def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
+def read(files: Sequence[Path]) -> RawSplits:
     """Some files, split by their names; numbered batches are joined."""
     groups = by_split(files, numbered=True)
-    return {split: partial(_read_batches, group, hints) for split, group in groups.items()}
+    return {split: partial(_read_batches, group) for split, group in groups.items()}
 
 
-def _read_batches(files: Sequence[Path], hints: ReadOptions) -> RawSplit:
+def _read_batches(files: Sequence[Path], options: ReadOptions) -> RawSplit:
     spool = Spool()
     answers: list[str] = []
     for path in files:
@@ -51,7 +51,7 @@ def _read_batches(files: Sequence[Path], hints: ReadOptions) -> RawSplit:
             spool.append(chunk)
         answers += [found.names[code] for code in found.values]
     found = labels.from_names(answers)
-    return ArraySplit(str(files[0]), found, index_name, files, spool.__iter__, hints)
+    return ArraySplit(str(files[0]), found, index_name, files, spool.__iter__, options)
 
 
 def _load(path: Path) -> tuple[np.ndarray, labels.Labels]:

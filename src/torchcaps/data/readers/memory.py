@@ -30,18 +30,18 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
 
 
-def read_pair(images: Any, answers: Any, title: str, hints: ReadOptions) -> RawSplit:
+def read_pair(images: Any, answers: Any, title: str, options: ReadOptions) -> RawSplit:
     """An array or a list of images, and their labels."""
     if not hasattr(answers, "__len__") or isinstance(answers, str):
         raise TorchcapsError(f"{title}: the labels must be an array or a list, not {answers!r}")
     if isinstance(images, list | tuple):
         check_counts(title, len(images), len(answers))
-        return _read_items(zip(images, answers, strict=True), len(images), title, hints)
+        return _read_items(zip(images, answers, strict=True), len(images), title, options)
     array = as_array(images, title)
     limits.check_array(title, array.shape, array.itemsize, streamed=True)
     found = _labels(answers, title)
     check_counts(title, len(array), len(found.values))
-    return ArraySplit(title, found, index_name, [], partial(array_chunks, array), hints)
+    return ArraySplit(title, found, index_name, [], partial(array_chunks, array), options)
 
 
 def _labels(answers: Any, title: str) -> labels.Labels:
@@ -57,13 +57,13 @@ def _labels(answers: Any, title: str) -> labels.Labels:
     return labels.from_array(as_array(answers, f"the labels of {title}"), title)
 
 
-def read_dataset(dataset: Any, title: str, hints: ReadOptions) -> RawSplit:
+def read_dataset(dataset: Any, title: str, options: ReadOptions) -> RawSplit:
     """A torch data set, read once; its `classes`, if it has them, name its labels."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        part = _read_items(dataset, 0, title, hints)
+        part = _read_items(dataset, 0, title, options)
     else:
         count = len(dataset)
-        part = _read_items((dataset[index] for index in range(count)), count, title, hints)
+        part = _read_items((dataset[index] for index in range(count)), count, title, options)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)
@@ -72,7 +72,7 @@ def read_dataset(dataset: Any, title: str, hints: ReadOptions) -> RawSplit:
     return part
 
 
-def _read_items(items: Iterable[Any], count: int, title: str, hints: ReadOptions) -> RawSplit:
+def _read_items(items: Iterable[Any], count: int, title: str, options: ReadOptions) -> RawSplit:
     spool, answers, files, are_8_bit = Spool(), [], {}, []
     with ProgressBar(f"Reading {title}", count) as bar:
         for index, item in enumerate(items):
@@ -84,7 +84,7 @@ def _read_items(items: Iterable[Any], count: int, title: str, hints: ReadOptions
             image, label = item
             if isinstance(image, str | os.PathLike):
                 files[index], image = str(image), read_image(Path(image))
-            pixels, is_8_bit = image_pixels(image, where, hints.shape, hints.channels_last)
+            pixels, is_8_bit = image_pixels(image, where, options.shape, options.channels_last)
             spool.append(pixels)
             are_8_bit.append(is_8_bit)
             answers.append(label.tolist() if hasattr(label, "tolist") else label)
@@ -105,7 +105,7 @@ def _read_items(items: Iterable[Any], count: int, title: str, hints: ReadOptions
     )
 
 
-def read_split(split: Split, data: Data, hints: ReadOptions) -> RawSplit:
+def read_split(split: Split, data: Data, options: ReadOptions) -> RawSplit:
     """A loaded split, to be given other classes or another preprocessing."""
 
     def chunks() -> Iterator[np.ndarray]:
@@ -113,7 +113,7 @@ def read_split(split: Split, data: Data, hints: ReadOptions) -> RawSplit:
             yield images.numpy()
 
     found = labels.Labels(split.labels.numpy(), data.class_names)
-    layout = replace(hints, channels_last=False)
+    layout = replace(options, channels_last=False)
     return ArraySplit(
         data.source, found, split.name, [], chunks, layout, UNIT, draw=split._drawing()
     )

@@ -131,7 +131,7 @@ def _best(arrays: dict[str, _Array], names: Sequence[str]) -> _Array | None:
     return next((arrays[name] for name in names if name in arrays), None)
 
 
-def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
+def read(files: Sequence[Path]) -> RawSplits:
     """The arrays in some files, paired and split by their keys and else by the files' names."""
     arrays: list[_Array] = []
     for path in files:
@@ -154,7 +154,7 @@ def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
         images, answers = _best(group, _IMAGE_WORDS), _best(group, _LABEL_WORDS)
         classes = _best(group, _CLASS_WORDS) or _best(groups.get("", {}), _CLASS_WORDS)
         if images and answers and (split or "train" not in groups):
-            parts[split or "train"] = partial(_read_pair, images, answers, classes, hints)
+            parts[split or "train"] = partial(_read_pair, images, answers, classes)
             used |= {images, answers, classes}
         elif images and split == "test":
             warn(f"{images} has no labels, so there is no test split")
@@ -172,7 +172,7 @@ def read(files: Sequence[Path], hints: ReadOptions) -> RawSplits:
 
 
 def _read_pair(
-    images: _Array, answers: _Array, classes: _Array | None, hints: ReadOptions
+    images: _Array, answers: _Array, classes: _Array | None, options: ReadOptions
 ) -> RawSplit:
     with images.opened(streamed=True) as (_, shape, _, dtype):
         check_numeric(dtype, images)
@@ -186,4 +186,4 @@ def _read_pair(
             found = named
         elif not set(found.names) <= set(names):
             warn(f"{classes} is not used: the labels are not positions in it, counted from 0")
-    return ArraySplit(str(images), found, index_name, [images.path], images.chunks, hints)
+    return ArraySplit(str(images), found, index_name, [images.path], images.chunks, options)

@@ -13,9 +13,7 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, notice, warn
 
 _TABLES = (".csv", ".tsv", ".tab")
-_BINARY: tuple[
-    tuple[Callable[[Path], bool], Callable[[Sequence[Path], ReadOptions], RawSplits]], ...
-] = (
+_BINARY: tuple[tuple[Callable[[Path], bool], Callable[[Sequence[Path]], RawSplits]], ...] = (
     (idx.is_idx, idx.read_folder),
     (cifar.is_batch, cifar.read),
     (lambda path: suffix(path) in (".npz", ".npy"), npz.read),
@@ -30,24 +28,24 @@ _EXPECTED = "a folder for each class, a CSV or TSV table, NPZ, IDX, CIFAR-10 or 
 _MAX_WRAPPERS = 8
 
 
-def read(path: Path, hints: ReadOptions) -> RawSplits:
+def read(path: Path, options: ReadOptions) -> RawSplits:
     """The splits of a file or a folder."""
-    return _read_folder(path, hints, 0) if path.is_dir() else _read_file(path, hints)
+    return _read_folder(path, options, 0) if path.is_dir() else _read_file(path, options)
 
 
-def _read_file(path: Path, hints: ReadOptions) -> RawSplits:
+def _read_file(path: Path, options: ReadOptions) -> RawSplits:
     ending = suffix(path)
     if not path.is_file():
         raise TorchcapsError(f"{path} is a pipe or a device; data is read more than once")
     if ending in (*_TABLES, ".txt"):
-        return tables.read_file(path, hints)
+        return tables.read_file(path, options)
     if ending == ".npz":
-        return npz.read([path], hints)
+        return npz.read([path])
     if ending in (".mat", ".bin"):
-        (part,) = (mat if ending == ".mat" else cifar).read([path], hints).values()
+        (part,) = (mat if ending == ".mat" else cifar).read([path]).values()
         return {"train": part}
     if idx.is_idx(path):
-        return idx.read_file(path, entries(path.parent)[1], hints)
+        return idx.read_file(path, entries(path.parent)[1])
     if ending == ".npy":
         raise TorchcapsError(f"{path} is one array; name a folder that has x.npy and y.npy")
     if is_image_file(path):
@@ -76,7 +74,7 @@ def _has_pictures(folder: Path) -> bool:
     return len(inner) < 2 or not split_mentioned(folder.name)
 
 
-def _read_folder(root: Path, hints: ReadOptions, depth: int) -> RawSplits:
+def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     inner, files = entries(root)
     if depth > _MAX_WRAPPERS:
         raise TorchcapsError(f"{root} is nested too deeply; is it a link to a folder above it?")
@@ -89,33 +87,33 @@ def _read_folder(root: Path, hints: ReadOptions, depth: int) -> RawSplits:
     sheets = [file for file in files if suffix(file) in _TABLES]
     if sheets and any(map(tables.lists_pictures, tables.announced(sheets))):
         notice("%s: the labels are read from %s.", root, format_list(tables.announced(sheets)))
-        return tables.read_folder(sheets, hints)
+        return tables.read_folder(sheets, options)
     if not has_classes and not splits:
         for recognise, reader in _BINARY:
             if found := list(filter(recognise, files)):
                 _warn_unused(
                     [*sheets, *inner], "only its " + (suffix(found[0]) or "IDX") + " files"
                 )
-                return reader(found, hints)
+                return reader(found)
         if sheets:
-            return tables.read_folder(sheets, hints)
+            return tables.read_folder(sheets, options)
 
     loose = [f for f in files if f in sheets or is_image_file(f) or any(r(f) for r, _ in _BINARY)]
     if splits:
         _warn_unused([*loose, *(f for f in inner if f not in splits)], "only its labelled splits")
         parts: RawSplits = {}
         for split, (folder,) in by_split(splits).items():
-            add_split(parts, split, _read_folder(folder, hints, depth + 1), folder)
+            add_split(parts, split, _read_folder(folder, options, depth + 1), folder)
         return parts
     if not inner or all(split_named(folder.name) for folder in inner):
         has_pictures = inner or any(map(is_image_file, files))
         cause = "has pictures but no labels" if has_pictures else "has no data"
         raise TorchcapsError(f"{root} {cause}: {_advice(files) or f'expected {_EXPECTED}'}")
     _warn_unused(loose, "only its folders of classes")
-    is_class = clean_name(inner[0].name) in (hints.class_names or ())
+    is_class = clean_name(inner[0].name) in (options.class_names or ())
     if len(inner) == 1 and not is_class and not _has_pictures(inner[0]):
-        return _read_folder(inner[0], hints, depth + 1)  # as unpacking an archive leaves it
-    return {"train": lambda: folders.read(root, inner)}
+        return _read_folder(inner[0], options, depth + 1)  # as unpacking an archive leaves it
+    return {"train": lambda _: folders.read(root, inner)}
 
 
 def _warn_unused(paths: Sequence[Path], used: str) -> None:

@@ -66,17 +66,17 @@ def _likelier_end(sheet: Sheet, first: int, last: int) -> list[int]:
     return [column]
 
 
-def read(sheet: Sheet, hints: ReadOptions) -> RawSplits:
+def read(sheet: Sheet) -> RawSplits:
     """The table's splits: one, unless a column names them."""
     label = label_column(sheet)
     if label is None:
         raise TorchcapsError(f"{sheet.path} has pixels but no column of labels")
     column = sheet.split_column()
     splits = ["train"] if column is None else {sheet.split_of(row, column) for row in sheet.rows()}
-    return {split: partial(_read_split, sheet, label, split, hints) for split in sorted(splits)}
+    return {split: partial(_read_split, sheet, label, split) for split in sorted(splits)}
 
 
-def _read_split(sheet: Sheet, label: int, split: str, hints: ReadOptions) -> RawSplit:
+def _read_split(sheet: Sheet, label: int, split: str, options: ReadOptions) -> RawSplit:
     split_column = sheet.split_column()
     pixels, unused = _other_columns(sheet, [label, split_column])
     if len(pixels) < 2:
@@ -109,9 +109,9 @@ def _read_split(sheet: Sheet, label: int, split: str, hints: ReadOptions) -> Raw
         return (chunk.astype(np.float32) for chunk in spool)
 
     heading = simplified(sheet.column_name(label))
-    found = read_labels(answers, heading, hints, lambda index: sheet.where(numbers[index]))
+    found = read_labels(answers, heading, options, lambda index: sheet.where(numbers[index]))
     title = str(sheet.path) if split_column is None else f"{sheet.path} ({split})"
-    return ArraySplit(title, found, lambda i: f"row {numbers[i]}", [sheet.path], chunks, hints)
+    return ArraySplit(title, found, lambda i: f"row {numbers[i]}", [sheet.path], chunks, options)
 
 
 def _numbers(batch: dict[int, Sequence[str]], sheet: Sheet, columns: Sequence[int]) -> np.ndarray:

@@ -30,18 +30,18 @@ def _holds_pixels(sheet: Sheet) -> bool:
     )
 
 
-def read_file(path: Path, hints: ReadOptions) -> RawSplits:
+def read_file(path: Path, options: ReadOptions) -> RawSplits:
     """One table of either kind."""
-    sheet = Sheet(path, hints.label_column)
+    sheet = Sheet(path, options.label_column)
     if _holds_pixels(sheet):
-        return pixel_table.read(sheet, hints)
+        return pixel_table.read(sheet)
     files = file_table.file_column(sheet)
     if files is None:
         raise TorchcapsError(
             f"{path} has neither a column of picture files nor columns of pixels; "
             f"its first row is {format_list(sheet.headings or sheet.sample[0])}"
         )
-    return file_table.read(sheet, files, hints)
+    return file_table.read(sheet, files)
 
 
 def announced(paths: Sequence[Path]) -> list[Path]:
@@ -61,29 +61,29 @@ def lists_pictures(path: Path) -> bool:
         return False
 
 
-def _has_labels(path: Path, hints: ReadOptions) -> bool:
+def _has_labels(path: Path, options: ReadOptions) -> bool:
     sheet = Sheet(path)
-    if hints.label_column is not None and sheet.headings:
-        return Sheet(path, hints.label_column).has_label_column()
+    if options.label_column is not None and sheet.headings:
+        return Sheet(path, options.label_column).has_label_column()
     if _holds_pixels(sheet):
-        column = pixel_table.label_column(Sheet(path, hints.label_column))
+        column = pixel_table.label_column(Sheet(path, options.label_column))
         return column is not None and bool(sheet.values(column))
     files = file_table.file_column(sheet)
     return files is None or any(map(sheet.values, file_table.label_columns(sheet, files)[0]))
 
 
-def read_folder(paths: Sequence[Path], hints: ReadOptions) -> RawSplits:
+def read_folder(paths: Sequence[Path], options: ReadOptions) -> RawSplits:
     """A folder's tables, split by their names."""
     chosen = announced(paths) or paths
     if others := [path.name for path in paths if path not in chosen]:
         notice("These tables are not used: %s.", format_list(others))
     if len(chosen) == 1:
-        return read_file(chosen[0], hints)
+        return read_file(chosen[0], options)
     parts: RawSplits = {}
     for split, (path,) in by_split(chosen).items():
-        if split == "test" and not _has_labels(path, hints):
+        if split == "test" and not _has_labels(path, options):
             warn(f"{path} has no labels, so there is no test split")
             continue
-        inner = read_file(path, hints)
+        inner = read_file(path, options)
         add_split(parts, split, inner, path)
     return parts
