@@ -2,6 +2,7 @@ import pytest
 import torch
 from support.analysis import blob, centre, noise
 
+from torchcaps.data import warping
 from torchcaps.data.warping import warp
 
 
@@ -33,3 +34,19 @@ def test_a_small_turn_keeps_the_contrast_of_fine_strokes():
     turned = warp(stripes, rotation=5)
     assert turned.min() == 0 and turned.max() == 1
     assert turned.std() > 0.85 * stripes.std()  # Bilinear sampling keeps 0.82.
+
+
+@pytest.mark.parametrize("cubic", [False, True])
+def test_a_device_without_border_padding_gets_the_same_images(monkeypatch, cubic):
+    images, amounts = noise(2), {"right": 9.3, "rotation": 25, "scale": 0.8, "cubic": cubic}
+    expected, sampler = warp(images, **amounts), torch.grid_sampler
+
+    def bilinear_with_zeros(images, grid, mode, padding, corners):
+        assert mode == padding == 0
+        return sampler(images, grid, mode, padding, corners)
+
+    monkeypatch.setattr(warping, "_FULL_SAMPLERS", ())
+    monkeypatch.setattr(torch, "grid_sampler", bilinear_with_zeros)
+    with torch.device("meta"):
+        torch.testing.assert_close(warp(images, **amounts), expected)
+    assert warp(images.to("meta"), down=torch.ones(2, dtype=torch.float64), **amounts).is_meta
