@@ -109,3 +109,37 @@ def test_elastic_bends_each_image_smoothly_by_its_amount():
         at_knots = moved[..., 4::8, 4::8]
         assert 1.95 < at_knots.abs().max() <= 2.001 and at_knots.std((2, 3)).mean() > 1
         assert max(moved.diff(dim=2).abs().max(), moved.diff(dim=3).abs().max()) < 1
+
+
+def test_signals_are_shifted_stretched_amplified_and_never_clipped():
+    ramp = torch.arange(-50.0, 51).expand(400, 2, 101)
+    moves = augment(ramp, shift_share=0.1, shift=1, generator=seeded())[:, :, 50]
+    assert moves.unique().tolist() == list(range(-11, 12)) and moves.diff().eq(0).all()
+    assert spans(600 / augment(ramp, scale=0.2, generator=seeded())[:, 0, 80], 16, 24, 0.2)
+    assert spans(augment(ramp, gain=0.5, generator=seeded())[:, 0, -1], 25, 75, 0.5)
+    assert spans(augment(ramp, elastic=3, generator=seeded())[:, 0, 50], -3, 3, 0.1)
+    assert (augment(ramp, noise=2, generator=seeded()) - ramp).std() == pytest.approx(2, 0.02)
+    with pytest.raises(TorchcapsError, match="do not apply to signals"):
+        augment(ramp, rotation=5, generator=seeded())
+
+
+def test_volumes_move_whole_along_all_three_axes():
+    dot = torch.zeros(300, 2, 5, 7, 9)
+    dot[:, :, 2, 3, 4] = 1
+    moved = augment(dot, shift=1, generator=seeded())
+    assert moved.sum() == 600 and torch.equal(moved[:, 0], moved[:, 1])
+    assert len(moved[:, 0].nonzero()[:, 1:].unique(dim=0)) == 27
+    pillar = torch.rand(4, 1, 1, 7, 9, generator=seeded()).expand(-1, -1, 5, -1, -1)
+    moved = augment(pillar, **EVERYTHING, gain=0.5, generator=seeded())
+    assert moved.diff(dim=2).eq(0).all() and moved.max() <= 1 and not torch.equal(moved, pillar)
+
+
+@pytest.mark.parametrize("shape", [(9,), (8, 6), (4, 8, 6)])
+def test_any_axes_on_any_device_whatever_the_default(shape):
+    inputs = torch.rand(4, 2, *shape, generator=seeded())
+    amounts = {"shift_share": 0.2, "scale": 0.1, "elastic": 1, "gain": 0.1, "noise": 0.1}
+    expected, generator = augment(inputs, **amounts, generator=seeded()), seeded()
+    with torch.device("meta"):
+        assert torch.equal(augment(inputs, **amounts, generator=generator), expected)
+    moved = augment(inputs.to("meta", torch.bfloat16), **amounts, generator=generator)
+    assert (moved.shape, moved.dtype, moved.is_meta) == (inputs.shape, torch.bfloat16, True)
