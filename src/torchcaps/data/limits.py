@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from torchcaps.errors import TorchcapsError
 
 MAX_IMAGE_PIXELS = 150_000_000
+MAX_SAMPLES = 50_000_000  # of one recording, over all its channels
+MAX_VOXELS = 300_000_000  # of one volume, likewise
+MAX_INPUT_VALUES = 2**26  # of a signal or a volume as a model gets it
 MAX_IMAGES = 100_000_000
 MAX_STREAMED_BYTES = 256 * 2**30
 MAX_LOADED_BYTES = 4 * 2**30  # for what has to be in memory at once
@@ -25,13 +28,29 @@ def check_pixels(where: object, shape: Sequence[int]) -> None:
         )
 
 
-def check_array(where: object, shape: Sequence[int], itemsize: int, *, streamed: bool) -> int:
+def check_values(where: object, shape: Sequence[int], dims: int, limit: int = 0) -> None:
+    """Refuse one signal, image or volume of the declared shape if it is empty or too large."""
+    if dims == 2:
+        return check_pixels(where, shape)
+    what, unit, most = (
+        ("signal", "samples", MAX_SAMPLES) if dims == 1 else ("volume", "voxels", MAX_VOXELS)
+    )
+    what, most = f"{where}: a {what} of size {'×'.join(map(str, shape))}", limit or most
+    if min(shape, default=0) < 1:
+        raise TorchcapsError(f"{what} has no {unit}")
+    if math.prod(map(int, shape)) > most:
+        raise TorchcapsError(f"{what} is over the limit of {most:,} {unit}")
+
+
+def check_array(
+    where: object, shape: Sequence[int], itemsize: int, *, streamed: bool, dims: int = 2
+) -> int:
     """Return the bytes of a declared array with one row for each image, if within the limits."""
     if not shape or min(shape) < 1:
         raise TorchcapsError(f"{where}: an array of shape {tuple(shape)} holds no images or labels")
     if shape[0] > MAX_IMAGES:
         raise TorchcapsError(f"{where} declares {shape[0]:,} rows; the limit is {MAX_IMAGES:,}")
-    check_pixels(where, shape[1:] or (1,))
+    check_values(where, shape[1:] or (1,), dims)
     size = math.prod(shape) * itemsize
     check_bytes(where, size, streamed=streamed)
     return size

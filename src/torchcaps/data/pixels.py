@@ -1,6 +1,8 @@
 """Arrays of pixels: which axis holds the channels, and which values are black and white."""
 
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,11 @@ import torch
 from PIL import Image
 
 from torchcaps.data import limits
-from torchcaps.data.pictures import is_deep, plain
+from torchcaps.data.pictures import as_planes, decode, is_beyond_pillow, is_deep, plain
+from torchcaps.data.remarks import decoding
 from torchcaps.errors import TorchcapsError
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]  # channels, then one, two or three axes
 Range = tuple[float, float]
 
 UNIT: Range = (0.0, 1.0)
@@ -102,13 +105,15 @@ def image_pixels(
     image: Any, where: object, expected: Shape | None = None, last: bool | None = None
 ) -> tuple[np.ndarray, bool]:
     """One image as [C,H,W], and whether it is an 8-bit picture, whose scale is beyond doubt."""
+    if isinstance(image, Image.Image) and is_beyond_pillow(image):
+        image = Path(os.fsdecode(image.filename))  # type: ignore[attr-defined]
+    if isinstance(image, os.PathLike):
+        pixels = decode(Path(image))
+        return pixels, pixels.dtype == np.uint8
     if isinstance(image, Image.Image):
         limits.check_pixels(where, (image.height, image.width))
-        try:
-            picture = plain(image)
-        except OSError as error:
-            raise TorchcapsError(f"{where} is damaged or cut short: {error}") from error
-        return picture_pixels(picture)
+        with decoding(where):
+            return picture_pixels(plain(image))
     array = as_array(image, where)
     check_numeric(array.dtype, where)
     limits.check_pixels(where, array.shape or (1,))
@@ -117,8 +122,7 @@ def image_pixels(
 
 def picture_pixels(picture: Image.Image) -> tuple[np.ndarray, bool]:
     """`image_pixels` for a picture that is already upright and opaque."""
-    array = np.asarray(picture)
-    return array[None] if array.ndim == 2 else array.transpose(2, 0, 1), not is_deep(picture)
+    return as_planes(picture), not is_deep(picture)
 
 
 def extremes(pixels: np.ndarray, where: object) -> Range:
@@ -182,7 +186,7 @@ def rescale(batch: np.ndarray, scale: Range) -> np.ndarray:
     unit = ((batch.astype(np.float64) - scale[0]) / (scale[1] - scale[0])).clip(0, 1)
     levels = np.rint(unit * 255)
     # Bytes that were divided by 255 get their exact values back, image by image.
-    exact = np.abs(unit * 255 - levels).max(axis=(1, 2, 3)) < 1e-3
+    exact = np.abs(unit * 255 - levels).reshape(len(batch), -1).max(axis=1) < 1e-3
     if exact.all():
         return levels.astype(np.uint8)
     result = unit.astype(np.float32)
