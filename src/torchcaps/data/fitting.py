@@ -3,18 +3,27 @@
 import numpy as np
 from PIL import Image
 
+from torchcaps.data.content import border, framed_ink
 from torchcaps.data.pictures import plain
-from torchcaps.data.pixels import Shape, picture_pixels
+from torchcaps.data.pixels import Shape, as_unit, picture_pixels
 from torchcaps.errors import TorchcapsError
 
-FITS = ("stretch", "crop", "pad")
+FITS = ("stretch", "crop", "pad", "content")
 
 
-def fit_image(pixels: np.ndarray, shape: Shape, fit: str, where: object) -> np.ndarray:
-    """Convert [c,h,w] bytes, or floats in 0..1, to `shape`, keeping their type."""
+def fit_image(
+    pixels: np.ndarray, shape: Shape, fit: str, where: object, background: str | None = None
+) -> np.ndarray:
+    """Convert [c,h,w] bytes, or floats in 0..1, to `shape`, keeping their type.
+
+    `content` gives bytes: light ink on black, unless the `background` is light.
+    """
     channels, height, width = shape
     if len(pixels) in (2, 4) and channels in (1, 3):
         pixels = _without_alpha(pixels)
+    if fit == "content":
+        ink = np.rint(255 * framed_ink(as_unit(pixels), height, width)).astype(np.uint8)
+        return np.broadcast_to(255 - ink if background == "light" else ink, shape)
     if (len(pixels), channels) == (3, 1):
         pixels = _luma(pixels)
     if len(pixels) != channels and (len(pixels), channels) != (1, 3):
@@ -24,10 +33,18 @@ def fit_image(pixels: np.ndarray, shape: Shape, fit: str, where: object) -> np.n
     return np.broadcast_to(pixels, shape)
 
 
-def border(images: np.ndarray) -> np.ndarray:
-    """The outermost pixels of [...,H,W], along the last axis."""
-    edges = (images[..., 0, :], images[..., -1, :], images[..., 0], images[..., -1])
-    return np.concatenate(edges, axis=-1)
+def resampled(values: np.ndarray, axis: int, size: int, margin: float = 0) -> np.ndarray:
+    """Float32 values at another `size` along an axis, without a `margin` at either end.
+
+    The filter is linear, and widens when it shrinks, so that fast changes do not alias.
+    """
+    if values.shape[axis] == size and not margin:
+        return values
+    moved = np.moveaxis(values, axis, -1)
+    lines = Image.fromarray(np.ascontiguousarray(moved).reshape(-1, moved.shape[-1]))
+    box = (margin, 0, lines.width - margin, lines.height)
+    resized = np.array(lines.resize((size, lines.height), Image.Resampling.BILINEAR, box))
+    return np.moveaxis(resized.reshape(*moved.shape[:-1], size), -1, axis)
 
 
 def _without_alpha(pixels: np.ndarray) -> np.ndarray:

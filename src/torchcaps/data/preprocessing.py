@@ -1,22 +1,25 @@
-"""How an image becomes a model's input: decided once from the training set, saved with the run."""
+"""How data becomes a model's input: decided once from the training set, saved with the run."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchcaps.data import limits
-from torchcaps.data.fitting import FITS, border, fit_image
+from torchcaps.data import limits, signals, volumes
+from torchcaps.data.content import border, is_adrift
+from torchcaps.data.fitting import FITS, fit_image
 from torchcaps.data.pixels import (
     BYTE,
+    UNIT,
     Range,
     Shape,
     as_array,
     as_unit,
+    check_numeric,
     extremes,
     image_pixels,
     range_for,
@@ -25,19 +28,25 @@ from torchcaps.data.pixels import (
 from torchcaps.errors import TorchcapsError
 
 _VERSION = 1
+_ONLY_WITH_DIMS = {"background": 2, "mean": 1, "deviation": 1, "per_scan": 3}
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The conversion of any picture or array to the input of one model.
+    """The conversion of any picture, signal or volume to the input of one model.
 
     Attributes:
-        shape: The model's (channels, height, width).
-        fit: How a picture of other proportions is resized: `"stretch"`, `"crop"` to its centre,
-            or `"pad"` with the colour of its border.
+        shape: The model's (channels, height, width); for signals (channels, length), and for
+            volumes (channels, depth, height, width).
+        fit: How an input of other proportions is resized: `"stretch"`, `"crop"` to its centre,
+            or `"pad"` with the colour of its border. Only `"stretch"` resamples a signal.
+            `"content"` finds the ink in a picture, and frames it as MNIST's digits are.
         pixel_range: The raw values of black and white in training, for arrays and for pictures
             of more than 8 bits. 0..1, 0..255 and 0..65535 stand in for each other.
         background: `"dark"` or `"light"` if nearly all training images have such a border.
+        mean: What is subtracted from each channel of a signal.
+        deviation: What each channel of a signal is then divided by.
+        per_scan: Whether each volume is scaled by its own intensities, and not by `pixel_range`.
 
     Examples:
         >>> from PIL import Image
@@ -45,6 +54,8 @@ class Preprocessing:
         >>> image = preprocess(Image.new("RGB", (640, 480), "white"))
         >>> tuple(image.shape), image.max().item(), preprocess.looks_inverted(image)
         ((1, 28, 28), 1.0, True)
+        >>> Preprocessing((1, 4), fit="pad", mean=(10,), deviation=(2,))([10, 30, 8])
+        tensor([[ 0., 10., -1.,  0.]])
     """
 
     shape: Shape
@@ -52,28 +63,64 @@ class Preprocessing:
     fit: str = "stretch"
     pixel_range: Range = BYTE
     background: str | None = None
+    mean: tuple[float, ...] | None = None
+    deviation: tuple[float, ...] | None = None
+    per_scan: bool = False
 
     def __post_init__(self) -> None:
         shape, scale = self.shape, self.pixel_range
-        if not _are_numbers(shape, 3, Integral) or min(shape) < 1:
-            raise TorchcapsError(f"shape must be (channels, height, width), not {shape!r}")
-        limits.check_pixels("shape", shape)
+        if not any(_are_numbers(shape, count, Integral) for count in (2, 3, 4)) or min(shape) < 1:
+            raise TorchcapsError(f"shape must be channels and then 1, 2 or 3 sizes, not {shape!r}")
+        limits.check_values("shape", shape, self.dims, limits.MAX_INPUT_VALUES)
         if not _are_numbers(scale, 2, Real) or not 0 < scale[1] - scale[0] < math.inf:
             raise TorchcapsError(f"pixel_range must be (low, high), not {scale!r}")
-        if self.fit not in FITS:
-            raise TorchcapsError(f"fit must be one of {', '.join(FITS)}, not {self.fit!r}")
+        fits = FITS if self.dims == 2 else FITS[:-1]
+        if self.fit not in fits:
+            raise TorchcapsError(f"fit must be one of {', '.join(fits)}, not {self.fit!r}")
         if self.background not in ("dark", "light", None):
             raise TorchcapsError(f"background must be dark, light or None, not {self.background!r}")
+        for name, dims in _ONLY_WITH_DIMS.items():
+            if getattr(self, name) and dims != self.dims:
+                raise TorchcapsError(f"{name} does not apply to inputs of shape {tuple(shape)}")
+        for name, least in (("mean", -math.inf), ("deviation", 0)):
+            if (values := getattr(self, name)) is not None:
+                if not _are_numbers(values, shape[0], Real) or not all(
+                    least < value < math.inf for value in values
+                ):
+                    raise TorchcapsError(
+                        f"{name} needs a number above {least} for each channel, not {values!r}"
+                    )
+                object.__setattr__(self, name, tuple(map(float, values)))
         object.__setattr__(self, "shape", tuple(map(int, shape)))
         object.__setattr__(self, "pixel_range", tuple(map(float, scale)))
 
-    def __call__(self, image: Any, *, invert: bool = False) -> torch.Tensor:
-        """Convert a PIL image, an array or a tensor to float32 [C,H,W] in 0..1.
+    @property
+    def dims(self) -> int:
+        """The axes of an input after its channels: 1 for signals, 2 for images, 3 for volumes."""
+        return len(self.shape) - 1
 
-        With `invert`, light and dark change places.
+    def __call__(self, image: Any, *, invert: bool = False) -> torch.Tensor:
+        """Convert a PIL image, an array, a tensor or the `Path` of a file to float32 of `shape`.
+
+        Images and volumes come out in 0..1. With `invert`, light and dark change places, and a
+        signal is mirrored about its mean.
         """
-        pixels, is_8_bit = image_pixels(image, "the image", self.shape)
-        return torch.from_numpy(as_unit(convert(self, pixels, is_8_bit, "the image", invert)))
+        where = ("the signal", "the image", "the volume")[self.dims - 1]
+        if self.dims == 2:
+            pixels, is_8_bit = image_pixels(image, where, self.shape)
+        else:
+            array = as_array(image, where)
+            check_numeric(array.dtype, where)
+            limits.check_values(where, array.shape, self.dims)
+            arrange = signals.as_signals if self.dims == 1 else volumes.as_volumes
+            pixels, is_8_bit = arrange(array[None], where, self.shape[0])[0], False
+        return torch.from_numpy(as_unit(convert(self, pixels, is_8_bit, where, invert)))
+
+    def _looks_adrift(self, image: torch.Tensor) -> bool:
+        """Whether a converted image has small or off-centre ink, which `fit="content"` mends."""
+        if self.background is None or self.fit == "content":
+            return False
+        return is_adrift(as_array(image, "the image").mean(axis=-3))
 
     def looks_inverted(self, image: torch.Tensor) -> bool:
         """Whether a converted image is dark on light for a light-on-dark model, or the reverse."""
@@ -88,13 +135,11 @@ class Preprocessing:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain JSON values."""
-        return {
-            "version": _VERSION,
-            "shape": list(self.shape),
-            "fit": self.fit,
-            "pixel_range": list(self.pixel_range),
-            "background": self.background,
-        }
+        saved: dict[str, Any] = {"version": _VERSION}
+        for name, value in vars(self).items():
+            if name == "background" or _ONLY_WITH_DIMS.get(name, self.dims) == self.dims:
+                saved[name] = list(value) if isinstance(value, tuple) else value
+        return saved
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Preprocessing":
@@ -103,7 +148,7 @@ class Preprocessing:
             raise TorchcapsError("the saved preprocessing has no shape")
         settings = dict(saved)
         version = settings.pop("version", _VERSION)
-        if version != _VERSION or set(settings) - {"shape", "fit", "pixel_range", "background"}:
+        if version != _VERSION or set(settings) - {field.name for field in fields(cls)}:
             raise TorchcapsError(
                 f"the saved preprocessing (version {version}: {', '.join(settings)}) "
                 "needs a newer torchcaps"
@@ -122,14 +167,30 @@ def _are_numbers(values: object, count: int, kind: type) -> bool:
 def convert(
     settings: Preprocessing, pixels: np.ndarray, is_8_bit: bool, where: object, invert: bool = False
 ) -> np.ndarray:
-    """One raw [c,h,w] image as stored for training: bytes, or float32 in 0..1."""
+    """One raw input, channels first, as stored for training: bytes for 0..1, or float32."""
+    if settings.dims != 2 and len(pixels) != settings.shape[0]:
+        raise TorchcapsError(
+            f"{where} has {len(pixels)} channels, but {settings.shape[0]} are needed"
+        )
+    if settings.dims == 1:
+        signal = signals.without_padding(pixels, where).T.astype(np.float64)
+        signal = ((signal - (settings.mean or 0)) / (settings.deviation or 1)).T.astype(np.float32)
+        return signals.fit_signal(
+            -signal if invert else signal, settings.shape[1], settings.fit, where
+        )
+    if settings.dims == 3:
+        volume = volumes.scaled(pixels, None if settings.per_scan else settings.pixel_range, where)
+        volume = volumes.fit_volume(
+            1 - volume if invert else volume, settings.shape[1:], settings.fit
+        )
+        return rescale(volume[None], UNIT)[0]
     if not is_8_bit:
         seen = extremes(pixels, where)
         scale = range_for(seen, pixels.dtype, settings.pixel_range, where, alone=True)
         pixels = rescale(pixels[None], scale)[0]
     if invert:
         pixels = (255 if pixels.dtype == np.uint8 else 1) - pixels
-    return fit_image(pixels, settings.shape, settings.fit, where)
+    return fit_image(pixels, settings.shape, settings.fit, where, settings.background)
 
 
 def common_background(images: np.ndarray) -> str | None:

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +14,16 @@ import PIL
 from filelock import FileLock
 
 from torchcaps.data.parts import ArraySplit, RawSplit
-from torchcaps.data.pictures import gathering_remarks
 from torchcaps.data.pixels import as_unit
 from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.data.remarks import gathering_remarks
 from torchcaps.data.spool import Spool, cache_folder, memory_limit, writing_cache
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import replacing
 from torchcaps.messages import notice, reading
 from torchcaps.progress import ProgressBar
 
-_CACHE_VERSION = 1  # raise it whenever the same files would be converted differently
+_CACHE_VERSION = 2  # raise it whenever the same files would be converted differently
 _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -111,7 +112,8 @@ def _cache_path(part: RawSplit, settings: Preprocessing) -> Path:
     """A name in two halves: what is converted and how, then the state of its files."""
     hints = part.hints if isinstance(part, ArraySplit) else None
     layout = hints and (hints.channels_last, hints.label_column)
-    what = (str(Path(part.title).absolute()), settings.shape, settings.fit, settings.pixel_range)
+    is_light = settings.fit == "content" and settings.background == "light"
+    what = (str(Path(part.title).absolute()), replace(settings, background=None), is_light)
     state = hashlib.sha256(ascii((_CACHE_VERSION, PIL.__version__, layout)).encode())
     for file in part.files:
         with reading(file):

@@ -1,0 +1,120 @@
+"""`fit="content"`, on digits drawn with a thin pen, read by the shipped model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from support.datasets import digits, noise
+
+import torchcaps
+from torchcaps.data import Preprocessing
+
+
+def arc(x, y, across, down, start, end):
+    angles = np.deg2rad(np.linspace(start, end, 24))
+    return list(zip(x + across * np.cos(angles), y + down * np.sin(angles), strict=True))
+
+
+# The pen's paths in a box of 6×10.
+STROKES = [
+    [arc(3, 5, 3, 5, 0, 360)],
+    [[(3.6, 0), (2.6, 10)]],
+    [[*arc(3, 2.6, 2.7, 2.6, 190, 400), (0, 10), (6.5, 9.8)]],
+    [arc(2.8, 2.4, 2.7, 2.4, 210, 450) + arc(2.8, 7.4, 3.1, 2.6, 270, 510)],
+    [[(1.2, 0), (0, 5.6), (6.4, 5.4)], [(5, 0.4), (4.6, 10)]],
+    [[(6, 0), (1.2, 0.2), (0.8, 4.4), *arc(2.8, 7, 3, 3, 240, 510)]],
+    [arc(5, 7, 5, 7, 265, 180) + arc(2.9, 7.4, 2.9, 2.6, 180, -170)],
+    [[(0, 0.3), (6.4, 0), (2.2, 10)]],
+    [arc(3, 2.3, 2.4, 2.3, 0, 360), arc(3, 7.3, 2.9, 2.7, 0, 360)],
+    [arc(3, 2.6, 2.7, 2.6, 0, 360), [(5.7, 2), (4.8, 10)]],
+]
+
+
+def drawn(digit, paper="white", pen="black", mode="RGB"):
+    picture = Image.new(mode, (400, 300), paper)
+    left, top = (30, 25) if digit % 2 else (290, 150)
+    for stroke in STROKES[digit]:
+        ImageDraw.Draw(picture).line([(left + 11 * x, top + 11 * y) for x, y in stroke], pen, 2)
+    return picture
+
+
+def photographed(digit):
+    """Pencil on grainy paper, under a slope of light and a shadow, with black specks."""
+    random, (y, x) = np.random.default_rng(digit), np.mgrid[:300, :400]
+    light = (0.9 - x / 1200) * np.where(y + x / 4 > 230, 0.7, 1)
+    pixels = np.asarray(drawn(digit, 255, 140, "L")) * light + random.normal(0, 3, light.shape)
+    for row, column in random.integers((5, 150), (290, 250), (6, 2)):
+        pixels[row : row + 2, column : column + 2] = 0
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return torchcaps.load("ar-capsnet-small.mnist").eval()
+
+
+def answers(model, pictures, **settings):
+    preprocess = replace(model.preprocess, **settings)
+    with torch.no_grad():
+        return model(torch.stack([preprocess(each) for each in pictures])).scores.argmax(1).numpy()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        drawn,
+        photographed,
+        lambda digit: drawn(digit, "darkgreen", "white"),
+        lambda digit: drawn(digit, "white", "yellow"),
+        lambda digit: drawn(digit, (0, 0, 0, 0), "navy", "RGBA"),
+    ],
+)
+def test_thin_digits_off_centre_are_read(model, draw):
+    pictures = [draw(digit) for digit in range(10)]
+    assert answers(model, pictures, fit="content").tolist() == list(range(10))
+    assert (answers(model, pictures) == range(10)).sum() < 5
+
+
+def test_mnist_digits_survive(model):
+    images, labels = digits(100, "test")
+    right = (answers(model, images) == labels).sum()
+    assert (answers(model, images, fit="content") == labels).sum() >= right - 1
+    content = replace(model.preprocess, fit="content")
+    for image in images[:20]:
+        assert (content(image) - model.preprocess(image)).abs().mean() < 0.03
+        torch.testing.assert_close(content(255 - image), content(image), rtol=0, atol=0.005)
+
+
+def test_ink_gets_mnists_box_and_centre_in_the_polarity_that_was_learned():
+    on_dark = Preprocessing((3, 56, 56), fit="content")(drawn(7))
+    ink, places = on_dark[0], torch.arange(56.0)
+    assert (ink.amax(1) > 0).sum() == 40 and ink.max() == 1
+    for profile in (ink.sum(0), ink.sum(1)):
+        assert abs(profile @ places / profile.sum() - 28) <= 0.5
+    on_light = Preprocessing((3, 56, 56), fit="content", background="light")(drawn(7))
+    torch.testing.assert_close(on_light, 1 - on_dark)
+
+
+def test_blank_and_degenerate_pictures():
+    content = Preprocessing((1, 28, 28), fit="content")
+    grainy = (200 + noise(1, 90, 90)[0] // 16).astype(np.uint8)
+    for blank in (
+        Image.new("L", (50, 40), 255),
+        Image.new("RGBA", (9, 9)),
+        grainy,
+        np.ones((1, 1)),
+    ):
+        assert not content(blank).any()
+    dash = np.zeros((30, 30), np.uint8)
+    dash[3, 2:20] = 255
+    assert (content(dash)[0].amax(0) > 0).sum() == 20
+
+
+def test_pictures_that_need_it_are_noticed(model):
+    preprocess = model.preprocess
+    assert all(preprocess._looks_adrift(preprocess(drawn(digit))) for digit in range(10))
+    assert not any(preprocess._looks_adrift(preprocess(image)) for image in digits(300)[0])
+    assert not preprocess._looks_adrift(preprocess(noise(1, 28, 28)[0]))
+    assert not replace(preprocess, background=None)._looks_adrift(preprocess(drawn(0)))
