@@ -63,3 +63,28 @@ def test_the_reference_matches_the_authors(check, name, dtype):
 @pytest.mark.parametrize(("check", "name"), CASES)
 def test_the_cpu_kernels_match_the_authors(each_build, check, name):
     check(name, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        ("self_attention", ops.self_attention_routing),
+        ("self_routing", ops.self_routing),
+        ("inverted_dot", ops.inverted_dot_routing),
+        ("em", ops.em_routing),
+    ],
+)
+def test_the_other_routings_match_their_authors(name, op, dtype):
+    arrays = read(name, dtype)
+    outputs = [key for key in ("out", "out_activation") if key in arrays]
+    inputs = [key for key in arrays if f"grad_{key}" in arrays and key not in outputs]
+    leaves = {key: arrays[key].requires_grad_() for key in inputs}
+    options = {"iterations": int(arrays["iterations"])} if "iterations" in arrays else {}
+    result = op(**leaves, **options)
+    results = dict(zip(outputs, result if len(outputs) > 1 else [result], strict=True))
+    directions = [arrays[f"grad_{key}"] for key in outputs]
+    grads = torch.autograd.grad(list(results.values()), list(leaves.values()), directions)
+    results |= {f"grad_{key}": grad for key, grad in zip(leaves, grads, strict=True)}
+    for key, value in results.items():
+        assert relative_error(value, arrays[key]) <= 1e-5, key

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchcaps.nn.activation import CapsuleActivation, glorot_
 from torchcaps.nn.backend import BackendLayer
+from torchcaps.nn.couplings import Recordable
 from torchcaps.nn.window import PaddingRule, Size, Window
 from torchcaps.ops import attention_routing
 from torchcaps.ops.backends import Backend
@@ -25,7 +26,7 @@ class AttentionTrace(NamedTuple):
     couplings: Tensor  # [B, *size, N, M]
 
 
-class ConvAttentionCapsules(BackendLayer):
+class ConvAttentionCapsules(BackendLayer, Recordable):
     """A convolutional capsule layer of AR CapsNet: [B, *size, M, K] to [B, *size', N, D].
 
         vote[n,m] = convolution of dropout(u[m]) with transform_weight[m,n]
@@ -109,8 +110,9 @@ class ConvAttentionCapsules(BackendLayer):
 
     def _trace(self, u: Tensor) -> AttentionTrace:
         s, couplings = self._route(u)
-        z = self.activation._preactivation(s, u if self.residual else None)
-        return AttentionTrace(self.activation.function(z), z, couplings)
+        residual = u if self.residual else None
+        capsules = self.activation(s, residual)
+        return AttentionTrace(capsules, self.activation._preactivation(s, residual), couplings)
 
     def _route(self, u: Tensor) -> tuple[Tensor, Tensor]:
         self._check(u)
@@ -130,6 +132,9 @@ class ConvAttentionCapsules(BackendLayer):
         s, couplings = attention_routing(
             votes, self.attention_weight, return_couplings=True, backend=self.backend
         )
+        if self._record is not None:
+            values = couplings.mT.unsqueeze(0)
+            self._record(kind="attention", values=values, sums_over="inputs", grid_of="outputs")
         return s, couplings
 
     def _check(self, u: Tensor, size: Sequence[int] | None = None) -> None:

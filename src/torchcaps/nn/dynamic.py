@@ -1,17 +1,16 @@
 """Capsules that are densely connected by dynamic routing."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
-from torchcaps.nn.backend import BackendLayer
-from torchcaps.ops import dynamic_routing
+from torchcaps.nn.dense import DenseLayer
+from torchcaps.nn.routing.base import Routed, initialise_for_squash
+from torchcaps.nn.routing.dynamic import route_dynamically
 from torchcaps.ops.backends import Backend
-from torchcaps.ops.checks import check_counts, check_shape, check_tensor
+from torchcaps.ops.checks import check_counts
 
 
-class DynamicCapsules(BackendLayer):
+class DynamicCapsules(DenseLayer):
     """Routes every input capsule to every output capsule: [B, I, K] to [B, J, D].
 
     See `torchcaps.ops.dynamic_routing` for the formula.
@@ -49,48 +48,30 @@ class DynamicCapsules(BackendLayer):
         detach: bool = False,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__(backend)
-        T = in_capsules if matrices is None else matrices
-        check_counts(in_capsules=in_capsules, in_size=in_size, matrices=T)
-        check_counts(out_capsules=out_capsules, out_size=out_size, iterations=iterations)
-        if in_capsules % T:
-            raise ValueError(f"matrices: expected a divisor of {in_capsules}, received {T}")
-        self.in_capsules, self.matrices = in_capsules, matrices
+        super().__init__(in_capsules, in_size, out_capsules, out_size, matrices, backend)
+        check_counts(iterations=iterations)
         self.iterations, self.leaky, self.detach = iterations, leaky, detach
-        self.weight = nn.Parameter(torch.empty(T, out_capsules, in_size, out_size))
         self.bias = nn.Parameter(torch.empty(out_capsules, out_size)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        T, J, _, D = self.weight.shape
-        # Uniform couplings turn inputs of length 0.5 into sums of length gain / 2, and each later
-        # iteration adds about gain² · J / (16 D). A 4 here would keep lengths at exactly 0.5; 3.5
-        # leaves them a little shorter, because a stack recovers from that but not from saturation.
-        gain = 3.5 / (1 + math.sqrt(1 + (self.iterations - 1) * J / D))
-        # Votes from one matrix are correlated, so their sum grows faster than the square root.
-        spread = math.sqrt(T * D) * (self.in_capsules / T) ** 0.75
-        nn.init.normal_(self.weight, std=gain * (J + self.leaky) / spread)
+        initialise_for_squash(self.weight, self.in_capsules, self.iterations, self.leaky)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(
-        self, u: Tensor, mask: Tensor | None = None, *, return_couplings: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Routes `u`; `mask` [B, I] is false for padding. Couplings are [iterations, B, I, J]."""
-        check_tensor("u", u)
-        check_shape("u", u, ("B", "I" if self.matrices else self.in_capsules, self.weight.shape[2]))
-        return dynamic_routing(
-            u,
-            self.weight,
-            iterations=self.iterations,
-            bias=self.bias,
-            leaky=self.leaky,
-            detach=self.detach,
-            mask=mask,
-            return_couplings=return_couplings,
-            backend=self.backend,
+    def _call_routing(
+        self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
+    ) -> Routed:
+        options = self.bias, self.iterations, self.leaky, self.detach
+        return route_dynamically(
+            u, self.weight, activation, mask, *options, keep_couplings, self.backend
         )
 
+    def _is_leaky(self) -> bool:
+        return self.leaky
+
+    def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
+        return super()._vote_weights(couplings, activation) if self.bias is None else None
+
     def extra_repr(self) -> str:
-        T, J, K, D = self.weight.shape
-        return f"{self.in_capsules}, {K}, {J}, {D}, matrices={T}, iterations={self.iterations}"
+        return f"{super().extra_repr()}, iterations={self.iterations}"

@@ -1,44 +1,50 @@
 """Class capsules on top of any backbone."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from torchcaps.nn.backend import BackendLayer
-from torchcaps.nn.local import check_mask
-from torchcaps.ops import dynamic_routing, squash
+from torchcaps.nn.routed import RoutedLayer
+from torchcaps.nn.routing.base import Routed, RoutingAlgorithm
+from torchcaps.nn.routing.dynamic import route_dynamically
 from torchcaps.ops.backends import Backend
-from torchcaps.ops.checks import check_alike, check_counts
-from torchcaps.ops.precision import at_least_float32, autocast_is_on
+from torchcaps.ops.checks import check_alike, check_counts, check_mask
+from torchcaps.ops.precision import at_least_float32, result_dtype
 
 # Small enough for Adam's usual rate to move the matrices; a constant factor supplies their scale.
 _WEIGHT_STD = 0.03
 
 
-class CapsuleHead(BackendLayer):
+class CapsuleHead(RoutedLayer):
     """Turns a feature map or a sequence of any size into class capsules [B, J, D].
 
         x    = features / their root mean square over the sample
         u[p] = squash(linear(x[p]))        `channels` primary capsules at each position p
-        v    = dynamic_routing(gain · u / number of positions, weight)
+        w    = softmax over positions of linear(x[p])
+        v    = routing(u, gain · weight), in which position p counts w[p]
 
     All positions share the matrices, so their order does not matter, and padding counts nowhere.
-    A class's score is its capsule's length; train it with `torchcaps.ops.margin_loss`.
+    A mask is [B, *size], and couplings are [iterations, B, *size, channels, J].
+
+    Without `routing`, v = dynamic_routing(gain · u / number of positions, weight). Its logits
+    shrink with the number of positions, so on a large map its couplings stay nearly even.
 
     Args:
         in_features: C, the features at each position.
         num_classes: J.
+        routing: A name from `list_routings()`, or a `RoutingAlgorithm`.
         channels: Primary capsules at each position.
         primary_size: K.
         capsule_size: D.
-        iterations: Routing iterations.
+        iterations: Routing iterations; by default the routing's own, or 3 without one.
         channels_last: Whether C is the last axis or the second. By default it is the last of a
             sequence [B, length, C] and the second of a map [B, C, H, W] or [B, C, depth, H, W].
         backend: "auto", "reference", "cpu" or "triton".
 
     Examples:
-        >>> head = CapsuleHead(64, 10)
+        >>> head = CapsuleHead(64, 10, routing="dynamic")
         >>> head(torch.rand(2, 64, 7, 7)).shape
         torch.Size([2, 10, 16])
         >>> mask = torch.arange(20) < torch.tensor([[20], [12]])
@@ -51,65 +57,89 @@ class CapsuleHead(BackendLayer):
         in_features: int,
         num_classes: int,
         *,
+        routing: str | RoutingAlgorithm | None = None,
         channels: int = 16,
         primary_size: int = 8,
         capsule_size: int = 16,
-        iterations: int = 3,
+        iterations: int | None = None,
         channels_last: bool | None = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__(backend)
         check_counts(in_features=in_features, num_classes=num_classes, channels=channels)
-        check_counts(primary_size=primary_size, capsule_size=capsule_size, iterations=iterations)
-        self.iterations, self.channels_last = iterations, channels_last
+        check_counts(primary_size=primary_size, capsule_size=capsule_size)
+        self.channels_last = channels_last
         self.primary = nn.Linear(in_features, channels * primary_size)
         self.weight = nn.Parameter(torch.empty(channels, num_classes, primary_size, capsule_size))
         # Votes that grew as J, to make up for couplings of 1/J, would saturate the softmax.
         self.gain = math.sqrt(num_classes / (channels * capsule_size)) / _WEIGHT_STD
+        if routing is None:
+            self.iterations = 3 if iterations is None else iterations
+            check_counts(iterations=self.iterations)
+        else:
+            options = {} if iterations is None else {"iterations": iterations}
+            self._adopt(routing, options, channels, shared=True)
+            self.position_weight = nn.Parameter(torch.empty(in_features))
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         fan_in = self.primary.in_features * self.weight.shape[2]
         nn.init.normal_(self.primary.weight, std=1.5 / math.sqrt(fan_in))
         nn.init.zeros_(self.primary.bias)
-        nn.init.normal_(self.weight, std=_WEIGHT_STD)
+        if self._algorithm_is_fixed:
+            nn.init.normal_(self.weight, std=_WEIGHT_STD)
+            return
+        super().reset_parameters()
+        self.weight.mul_(_WEIGHT_STD / self.weight.square().mean().sqrt().clamp(min=1e-6))
+        nn.init.zeros_(self.position_weight)
 
-    def forward(
-        self, features: Tensor, mask: Tensor | None = None, *, return_couplings: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Routes the features of every position to the classes.
-
-        Args:
-            features: [B, C], a sequence or a map; see `channels_last`.
-            mask: Boolean [B, *size], false for padding, which may hold anything.
-            return_couplings: Also returns them as [iterations, B, *size, channels, J].
-        """
+    def _run(
+        self, features: Tensor, mask: Tensor | None, activation: Tensor | None, keep_couplings: bool
+    ) -> Routed:
+        if activation is not None:
+            raise ValueError("activation: a head takes features, which have no activations")
         x = self._channels_last(features)
         size, (T, _, K, _) = x.shape[1:-1], self.weight.shape
+        check_mask(mask, x.shape[:-1], x)
         if mask is None:
             mask = x.new_ones(x.shape[:-1], dtype=torch.bool)
-        check_mask(mask, x.shape[:-1], x)
         present = mask[:, None, ..., None].flatten(1, -2)
         x = torch.where(present, at_least_float32(x.unsqueeze(1).flatten(1, -2)), 0)
         count = present.sum(1, keepdim=True).clamp(min=1).to(x.dtype)
         mean_square = x.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
         x = (x * (mean_square + 1e-12).rsqrt()).to(self.weight.dtype)
-        u = (
-            squash(at_least_float32(self.primary(x)).unflatten(2, (T, K)))
-            * (self.gain / count)[..., None]
+        u = self._algorithm.primary(at_least_float32(self.primary(x)).unflatten(2, (T, K)))
+        if self._algorithm_is_fixed:
+            u = (u * (self.gain / count)[..., None]).flatten(1, 2)
+        else:
+            logits = at_least_float32(x * self.position_weight).sum(2, keepdim=True)
+            share = torch.where(present, logits, -1e30).softmax(1).expand(-1, -1, T).flatten(1)
+            u, activation = self.routing.weigh_positions(u.flatten(1, 2), share, count[:, 0])
+            u = u.to(x.dtype)
+            activation = None if activation is None else activation.to(x.dtype)
+        record = partial(self._record_on_inputs, (*size, T))
+        poses, activations, couplings = self._route_list(
+            u, activation, present.expand(-1, -1, T).flatten(1), keep_couplings, record
         )
-        result = dynamic_routing(
-            u.flatten(1, 2),
-            at_least_float32(self.weight),
-            iterations=self.iterations,
-            mask=present.expand(-1, -1, T).flatten(1),
-            return_couplings=return_couplings,
-            backend=self.backend,
+        return Routed(
+            poses.to(result_dtype(features)),
+            activations,
+            None
+            if couplings is None
+            else couplings.unflatten(2, (*size, T)).to(result_dtype(features)),
         )
-        dtype = u.dtype if autocast_is_on(features) else features.dtype
-        if isinstance(result, Tensor):
-            return result.to(dtype)
-        return result[0].to(dtype), result[1].unflatten(2, (*size, T)).to(dtype)
+
+    def _matrices(self) -> Tensor:
+        return self.weight if self._algorithm_is_fixed else self.gain * self.weight
+
+    def _call_routing(
+        self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
+    ) -> Routed:
+        if not self._algorithm_is_fixed:
+            return super()._call_routing(u, activation, mask, keep_couplings)
+        options = None, self.iterations, False, False, keep_couplings, self.backend
+        return route_dynamically(u, at_least_float32(self.weight), None, mask, *options)
 
     def _channels_last(self, features: Tensor) -> Tensor:
         check_alike("features", features, self.weight)
@@ -125,4 +155,5 @@ class CapsuleHead(BackendLayer):
 
     def extra_repr(self) -> str:
         T, J, K, D = self.weight.shape
-        return f"{T} of size {K} to {J} of size {D}, iterations={self.iterations}"
+        sizes = f"{T} of size {K} to {J} of size {D}"
+        return f"{sizes}, iterations={self.iterations}" if self._algorithm_is_fixed else sizes

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch.nn.functional as F
+from torch import Tensor
+
 from torchcaps.ops.checks import check_counts
 from torchcaps.ops.convolution.reference import Padding, same_padding
 
@@ -52,6 +55,14 @@ class Window:
     def output_size(self, sizes: Sequence[int]) -> tuple[int, ...]:
         axes = zip(sizes, self.padding(sizes), self.kernel, self.stride, strict=True)
         return tuple((size + sum(zeros) - width) // step + 1 for size, zeros, width, step in axes)
+
+    def unfold(self, u: Tensor) -> Tensor:
+        """Capsules [B, *size, M, K] as [B, *size', *kernel, M, K], with zeros outside the map."""
+        padding = self.padding(u.shape[1:-2])
+        u = F.pad(u, [0, 0, 0, 0, *(amount for pair in reversed(padding) for amount in pair)])
+        for axis, (width, step) in enumerate(zip(self.kernel, self.stride, strict=True), start=1):
+            u = u.unfold(axis, width, step)
+        return u.movedim((len(padding) + 1, len(padding) + 2), (-2, -1))
 
     def __str__(self) -> str:
         return f"kernel_size={self.kernel}, stride={self.stride}, padding={self.margin or 'same'}"

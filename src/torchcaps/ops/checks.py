@@ -54,3 +54,16 @@ def check_counts(minimum: int = 1, /, **counts: object) -> None:
             raise ValueError(
                 f"{name}: expected a whole number of at least {minimum}, received {count!r}"
             )
+
+
+def check_mask(mask: Tensor | None, shape: Sequence[int], like: Tensor) -> None:
+    """Checks for None, or for booleans of this shape on `like`'s device."""
+    if mask is None:
+        return
+    check_tensor("mask", mask)
+    check_device("mask", mask, like)
+    check_shape("mask", mask, shape)
+    if mask.dtype != torch.bool:
+        raise TypeError(
+            f"mask: expected dtype torch.bool, false for padding, received {mask.dtype}"
+        )

@@ -2,20 +2,13 @@
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
-from torchcaps.ops.checks import (
-    check_alike,
-    check_counts,
-    check_device,
-    check_floating,
-    check_shape,
-    check_tensor,
-)
+from torchcaps.ops.checks import check_counts
 from torchcaps.ops.dynamic import cpu, reference, triton
-from torchcaps.ops.precision import at_least_float32, result_dtype, without_autocast
+from torchcaps.ops.precision import result_dtype, without_autocast
+from torchcaps.ops.votes import checked, routing_inputs
 
 
 @overload
@@ -82,6 +75,7 @@ def dynamic_routing(
         The output capsules v [B, J, D], and the couplings if asked for.
 
     Examples:
+        >>> import torch
         >>> u, weight = torch.randn(1, 3, 4), torch.randn(3, 2, 4, 8)
         >>> v, couplings = dynamic_routing(u, weight, return_couplings=True)
         >>> v.shape, couplings[0, 0, 0]
@@ -89,18 +83,12 @@ def dynamic_routing(
     """
     check_backend(backend)
     check_counts(iterations=iterations)
-    _check_tensors(u, weight, bias, mask)
+    # A zero capsule casts zero votes, so no back end needs to know about padding.
+    x, weight = routing_inputs(u, weight, mask)
+    bias = None if bias is None else checked("bias", bias, weight.shape[1::2], u)
     dtype = result_dtype(u)
-    if mask is not None:
-        # A zero capsule casts zero votes, so no back end needs to know about padding.
-        u = torch.where(mask.unsqueeze(2), u, 0)
     with without_autocast(u):
-        u, weight, bias = (
-            at_least_float32(u),
-            at_least_float32(weight),
-            None if bias is None else at_least_float32(bias),
-        )
-        v, couplings = _route(u, weight, bias, iterations, leaky, detach, return_couplings, backend)
+        v, couplings = _route(x, weight, bias, iterations, leaky, detach, return_couplings, backend)
     if not return_couplings:
         return v.to(dtype)
     if mask is not None:
@@ -123,28 +111,3 @@ def _route(
     if cpu_accepts(backend, u, weight, bias):
         return cpu.route(u, weight, bias, iterations, leaky, detach, keep_couplings)
     return reference.route(u, weight, bias, iterations, leaky, detach)
-
-
-def _check_tensors(u: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> None:
-    check_floating("u", u)
-    check_shape("u", u, ("B", "I", "K"))
-    B, I, K = u.shape
-    check_alike("weight", weight, u)
-    check_shape("weight", weight, ("I", "J", K, "D"))
-    T, J, _, D = weight.shape
-    if weight.numel() == 0:
-        raise ValueError(f"weight: expected no empty axis, received {list(weight.shape)}")
-    if I % T:
-        raise ValueError(
-            f"weight: expected a first axis of {I} input capsules, or a divisor of it, "
-            f"received {list(weight.shape)}"
-        )
-    if bias is not None:
-        check_alike("bias", bias, u)
-        check_shape("bias", bias, (J, D))
-    if mask is not None:
-        check_tensor("mask", mask)
-        check_device("mask", mask, u)
-        check_shape("mask", mask, (B, I))
-        if mask.dtype != torch.bool:
-            raise TypeError(f"mask: expected dtype torch.bool, received {mask.dtype}")

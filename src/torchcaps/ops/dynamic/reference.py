@@ -5,15 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchcaps.ops.squashing.reference import squash
+from torchcaps.ops.votes import compute_votes
 
 
 def route(
     u: Tensor, weight: Tensor, bias: Tensor | None, iterations: int, leaky: bool, detach: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns the outputs [B, J, D] and the couplings [iterations, B, I, J]."""
-    T = weight.shape[0]
-    votes = torch.einsum("bptk,tjkd->bptjd", u.unflatten(1, (u.shape[1] // T, T)), weight)
-    votes = votes.flatten(1, 2)
+    votes = compute_votes(u, weight)
     logits = votes.new_zeros(votes.shape[:3])
     couplings = []
     for iteration in range(iterations):

@@ -1,0 +1,221 @@
+"""What the layers that route votes share: their three results, and the call of the routing."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from torchcaps.nn.backend import BackendLayer
+from torchcaps.nn.couplings import Recordable
+from torchcaps.nn.routing import RoutingAlgorithm, create_routing
+from torchcaps.nn.routing.base import Loss, Routed, Sizes
+from torchcaps.nn.routing.dynamic import DynamicRouting
+from torchcaps.ops import votes
+from torchcaps.ops.checks import check_shape, check_tensor
+from torchcaps.ops.precision import (
+    at_least_float32,
+    autocast_is_on,
+    result_dtype,
+    without_autocast,
+)
+
+_DYNAMIC = DynamicRouting()
+
+
+class Classes(NamedTuple):
+    """A class layer's answer."""
+
+    capsules: Tensor  # [B, J, D]
+    scores: Tensor  # [B, J] in 0..1
+    logits: Tensor | None  # [B, J], if the loss is cross-entropy.
+
+
+class RoutedLayer(BackendLayer, Recordable):
+    """A layer with matrices `weight` [T, J, K, D] and an algorithm `routing`.
+
+    A layer that adopts no algorithm routes dynamically, in a `_call_routing` of its own.
+    """
+
+    weight: Tensor
+    routing: RoutingAlgorithm
+    _algorithm_is_fixed = True
+
+    def forward(
+        self,
+        u: Tensor,
+        mask: Tensor | None = None,
+        *,
+        activation: Tensor | None = None,
+        return_couplings: bool = False,
+        _result: Literal["capsules", "routed", "classes"] = "capsules",
+    ) -> Any:
+        """Returns the output capsules, whose lengths are their activations.
+
+        Args:
+            u: The layer's input.
+            mask: Boolean, false for padding, which may hold anything.
+            activation: How much each input capsule counts, in 0..1.
+            return_couplings: Also returns the couplings, with the iterations first.
+        """
+        keep_couplings = return_couplings or _result == "routed" or self._record is not None
+        poses, activations, couplings = routed = self._run(u, mask, activation, keep_couplings)
+        if _result == "routed":
+            return routed
+        capsules = poses
+        if activations is not None:
+            wide = at_least_float32(poses)
+            direction = votes.divide(wide, wide.norm(dim=-1, keepdim=True))
+            capsules = (direction * activations.unsqueeze(-1)).to(poses.dtype)
+        if _result == "classes":
+            with without_autocast(poses):
+                return Classes(capsules, *self._algorithm.score(poses, activations))
+        return (capsules, couplings) if return_couplings else capsules
+
+    # Both go through the module's call, so that hooks and pruning apply.
+    def route(
+        self, u: Tensor, mask: Tensor | None = None, *, activation: Tensor | None = None
+    ) -> Routed:
+        """Returns the routing's own `poses`, `activations` (or None) and `couplings` (or None)."""
+        return self(u, mask, activation=activation, _result="routed")
+
+    def classify(
+        self, u: Tensor, mask: Tensor | None = None, *, activation: Tensor | None = None
+    ) -> Classes:
+        """Returns `capsules`, the paper's `scores` in 0..1, and `logits` (or None); see `loss`."""
+        return self(u, mask, activation=activation, _result="classes")
+
+    @property
+    def loss(self) -> Loss:
+        """What trains this layer as a class layer: "margin", "cross-entropy" or "spread"."""
+        return self._algorithm.loss
+
+    def reset_parameters(self) -> None:
+        self.routing.initialise(self.weight.data, self._sizes)
+
+    @property
+    def _algorithm(self) -> RoutingAlgorithm:
+        return _DYNAMIC if self._algorithm_is_fixed else self.routing
+
+    def _adopt(
+        self, routing: str | RoutingAlgorithm, options: Mapping[str, Any], I: int, *, shared: bool
+    ) -> None:
+        if isinstance(routing, str):
+            routing = create_routing(routing, **options)
+        elif not isinstance(routing, RoutingAlgorithm):
+            raise TypeError(
+                f"routing: expected a name or a RoutingAlgorithm instance, received {routing!r}"
+            )
+        elif options:
+            raise TypeError(f"{', '.join(options)}: give this to the routing instance instead")
+        elif routing._adopted:
+            routing = copy.deepcopy(routing)  # Its parameters belong to the first layer.
+        T, J, K, D = self.weight.shape
+        self._sizes = Sizes(I, K, J, D, T, shared)
+        routing.build(self._sizes)
+        routing._adopted, self._algorithm_is_fixed, self.routing = True, False, routing
+        declared = inspect.signature(routing.forward).parameters
+        self._extras = tuple(name for name in ("return_couplings", "backend") if name in declared)
+
+    def _run(
+        self, u: Tensor, mask: Tensor | None, activation: Tensor | None, keep_couplings: bool
+    ) -> Routed:
+        """Checks the input, gives it to `_route_list` as lists, and shapes the result."""
+        raise NotImplementedError
+
+    def _route_list(
+        self,
+        u: Tensor,
+        activation: Tensor | None,
+        mask: Tensor | None,
+        keep_couplings: bool,
+        record: Callable[..., None],
+    ) -> Routed:
+        """Routes u [B, I, K], whose padding is finite, and records the couplings if asked to."""
+        routed = self._call_routing(u, activation, mask, keep_couplings)
+        if self._record is not None and routed.couplings is not None:
+            evidence = None
+            with without_autocast(u):
+                c = self._vote_weights(at_least_float32(routed.couplings[-1]), activation)
+                if c is not None:
+                    tensors = votes.masked(u, mask), self._matrices(), routed.poses
+                    evidence = votes.length_shares(c, *map(at_least_float32, tensors))
+            record(
+                kind=self._algorithm.name,
+                values=routed.couplings,
+                sums_over=self._algorithm.sums_over,
+                leaky=self._is_leaky(),
+                evidence=evidence,
+            )
+        return routed
+
+    def _call_routing(
+        self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
+    ) -> Routed:
+        weight, (B, I, _) = self._matrices(), u.shape
+        _, J, _, D = weight.shape
+        if autocast_is_on(u):
+            u, weight = at_least_float32(u), at_least_float32(weight)
+            activation = None if activation is None else at_least_float32(activation)
+        if not self.routing.shares_matrices:
+            weight = votes.each_input(weight, I)
+        offered = {"return_couplings": keep_couplings, "backend": self.backend}
+        extras = {name: offered[name] for name in self._extras}
+        with without_autocast(u):
+            result = self.routing(
+                votes.masked(u, mask), weight, activation=activation, mask=mask, **extras
+            )
+        name = self.routing.name
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise TypeError(
+                f"routing {name!r}: expected it to return poses, activations, couplings"
+            )
+        poses, activations, couplings = result
+        check_tensor(f"poses of routing {name!r}", poses)
+        check_shape(f"poses of routing {name!r}", poses, (B, J, D))
+        if activations is not None:
+            check_shape(f"activations of routing {name!r}", activations, (B, J))
+        if couplings is None or not keep_couplings:
+            return Routed(poses, activations, None)
+        couplings = couplings.unsqueeze(0) if couplings.dim() == 3 else couplings
+        check_shape(f"couplings of routing {name!r}", couplings, ("iterations", B, I, J))
+        return Routed(poses, activations, votes.masked(couplings, mask))
+
+    def _matrices(self) -> Tensor:
+        return self.weight
+
+    def _is_leaky(self) -> bool:
+        return self._algorithm.leaky
+
+    def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
+        c = self._algorithm.vote_weights(couplings)
+        weighted = activation is not None and self._algorithm.weighs_votes
+        return (
+            c * activation.unsqueeze(2)
+            if c is not None and activation is not None and weighted
+            else c
+        )
+
+    def _record_on_inputs(
+        self, shape: Sequence[int], *, values: Tensor, evidence: Tensor | None, **fields: Any
+    ) -> None:
+        """Records the couplings of a list of inputs that lie on a map [*grid, channels]."""
+        assert self._record is not None
+        evidence = None if evidence is None else evidence.unflatten(1, shape)
+        self._record(
+            values=values.unflatten(2, shape), evidence=evidence, grid_of="inputs", **fields
+        )
+
+
+def lengthen(u: Tensor, present: Tensor | None, min_length: float) -> Tensor:
+    """Scales up each sample of u [B, ..., K] whose root mean square length is below `min_length`.
+
+    The squash squares a short length, so three layers would turn 0.1 into 1e-7.
+    """
+    if not min_length:
+        return u
+    squares = at_least_float32(u).square().sum(-1).flatten(1)
+    count = max(squares.shape[1], 1) if present is None else present.flatten(1).sum(1).clamp(min=1)
+    scale = (min_length * (squares.sum(1) / count + 1e-6).rsqrt()).clamp(min=1)
+    return (u * scale.view(-1, *(1 for _ in u.shape[1:]))).to(result_dtype(u))

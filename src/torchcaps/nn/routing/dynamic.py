@@ -1,0 +1,85 @@
+"""Dynamic routing, on the fused kernels."""
+
+import torch
+from torch import Tensor, nn
+
+from torchcaps.nn.routing.base import Routed, RoutingAlgorithm, Sizes, initialise_for_squash
+from torchcaps.nn.routing.registry import register_routing
+from torchcaps.ops import dynamic_routing
+from torchcaps.ops.backends import Backend
+from torchcaps.ops.checks import check_counts
+from torchcaps.ops.dynamic import weighted
+
+
+@register_routing("dynamic")
+class DynamicRouting(RoutingAlgorithm):
+    """See `torchcaps.ops.dynamic_routing`. Activations weigh the votes' sums, not their logits."""
+
+    shares_matrices = weighs_votes = ignores_zeros = True
+
+    def __init__(
+        self, iterations: int = 3, *, bias: bool = False, leaky: bool = False, detach: bool = False
+    ) -> None:
+        super().__init__()
+        check_counts(iterations=iterations)
+        self.iterations, self.leaky, self.detach, self._has_bias = iterations, leaky, detach, bias
+        self.bias: Tensor | None = None
+
+    def build(self, sizes: Sizes) -> None:
+        if self._has_bias:
+            self.bias = nn.Parameter(torch.empty(sizes.out_capsules, sizes.out_size))
+
+    def initialise(self, weight: Tensor, sizes: Sizes) -> None:
+        initialise_for_squash(weight, sizes.in_capsules, self.iterations, self.leaky)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(
+        self,
+        u: Tensor,
+        weight: Tensor,
+        *,
+        activation: Tensor | None = None,
+        mask: Tensor | None = None,
+        return_couplings: bool = True,
+        backend: Backend = "auto",
+    ) -> Routed:
+        options = self.bias, self.iterations, self.leaky, self.detach
+        return route_dynamically(u, weight, activation, mask, *options, return_couplings, backend)
+
+    def vote_weights(self, couplings: Tensor) -> Tensor | None:
+        return couplings if self.bias is None else None
+
+    def extra_repr(self) -> str:
+        return f"iterations={self.iterations}"
+
+
+def route_dynamically(
+    u: Tensor,
+    weight: Tensor,
+    activation: Tensor | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    iterations: int,
+    leaky: bool,
+    detach: bool,
+    keep_couplings: bool,
+    backend: Backend,
+) -> Routed:
+    if activation is not None:
+        v, couplings = weighted.route(u, weight, activation, bias, iterations, leaky, detach, mask)
+        return Routed(v, None, couplings)
+    result = dynamic_routing(
+        u,
+        weight,
+        iterations=iterations,
+        bias=bias,
+        leaky=leaky,
+        detach=detach,
+        mask=mask,
+        return_couplings=keep_couplings,
+        backend=backend,
+    )
+    if isinstance(result, Tensor):
+        return Routed(result, None, None)
+    return Routed(result[0], None, result[1])

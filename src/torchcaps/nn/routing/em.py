@@ -1,0 +1,47 @@
+"""EM routing."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchcaps.nn.routing.base import ActivatedRouting, Routed, Sizes, truncated_normal_
+from torchcaps.nn.routing.registry import register_routing
+from torchcaps.ops import em
+from torchcaps.ops.checks import check_counts
+
+
+@register_routing("em")
+class EMRouting(ActivatedRouting):
+    """See `torchcaps.ops.em_routing`."""
+
+    loss = "spread"
+
+    def __init__(self, iterations: int = 3) -> None:
+        super().__init__()
+        check_counts(iterations=iterations)
+        self.iterations = iterations
+
+    def build(self, sizes: Sizes) -> None:
+        self.beta_u = nn.Parameter(torch.empty(sizes.out_capsules))
+        self.beta_a = nn.Parameter(torch.empty(sizes.out_capsules))
+
+    def initialise(self, weight: Tensor, sizes: Sizes) -> None:
+        truncated_normal_(weight, 2 / math.sqrt(sizes.in_size))
+        bound = math.sqrt(6 / (sizes.out_capsules + 1))
+        nn.init.uniform_(self.beta_u, -bound, bound)
+        truncated_normal_(self.beta_a, 500, mean=-1000)
+
+    def forward(
+        self,
+        u: Tensor,
+        weight: Tensor,
+        *,
+        activation: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Routed:
+        u, a = self.split(u, activation)
+        return Routed(*em.route(u, weight, a, self.beta_u, self.beta_a, self.iterations, mask))
+
+    def extra_repr(self) -> str:
+        return f"iterations={self.iterations}"
