@@ -122,13 +122,10 @@ class CapsuleHead(RoutedLayer):
         poses, activations, couplings = self._route_list(
             u, activation, present.expand(-1, -1, T).flatten(1), keep_couplings, record
         )
-        return Routed(
-            poses.to(result_dtype(features)),
-            activations,
-            None
-            if couplings is None
-            else couplings.unflatten(2, (*size, T)).to(result_dtype(features)),
-        )
+        dtype = result_dtype(features)
+        if couplings is not None:
+            couplings = couplings.unflatten(2, (*size, T)).to(dtype)
+        return Routed(poses.to(dtype), activations, couplings)
 
     def _matrices(self) -> Tensor:
         return self.weight if self._algorithm_is_fixed else self.gain * self.weight

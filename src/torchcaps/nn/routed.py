@@ -190,12 +190,9 @@ class RoutedLayer(BackendLayer, Recordable):
 
     def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
         c = self._algorithm.vote_weights(couplings)
-        weighted = activation is not None and self._algorithm.weighs_votes
-        return (
-            c * activation.unsqueeze(2)
-            if c is not None and activation is not None and weighted
-            else c
-        )
+        if c is None or activation is None or not self._algorithm.weighs_votes:
+            return c
+        return c * activation.unsqueeze(2)
 
     def _record_on_inputs(
         self, shape: Sequence[int], *, values: Tensor, evidence: Tensor | None, **fields: Any

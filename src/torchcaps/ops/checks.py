@@ -65,5 +65,6 @@ def check_mask(mask: Tensor | None, shape: Sequence[int], like: Tensor) -> None:
     check_shape("mask", mask, shape)
     if mask.dtype != torch.bool:
         raise TypeError(
-            f"mask: expected dtype torch.bool, false for padding, received {mask.dtype}"
+            f"mask: expected dtype torch.bool, received {mask.dtype}; "
+            "convert it to torch.bool, false for padding"
         )
