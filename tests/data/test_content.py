@@ -87,6 +87,12 @@ def test_mnist_digits_survive(model):
         torch.testing.assert_close(content(255 - image), content(image), rtol=0, atol=0.005)
 
 
+def test_digits_that_touch_the_frame_are_read(model):
+    images, labels = digits(20, "test")
+    cropped = [255 - image[image.any(1)][:, image.any(0)] for image in images]
+    assert (answers(model, cropped, fit="content") == labels).all()
+
+
 def test_ink_gets_mnists_box_and_centre_in_the_polarity_that_was_learned():
     on_dark = Preprocessing((3, 56, 56), fit="content")(drawn(7))
     ink, places = on_dark[0], torch.arange(56.0)

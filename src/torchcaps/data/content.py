@@ -72,9 +72,9 @@ def _ink(pixels: np.ndarray) -> np.ndarray:
     ink = _against_paper(pixels)
     # Not the darkest pixel, which may be a speck: any stroke has at least this many.
     peak = np.sort(ink, axis=None)[-1 - max(ink.shape) // 16]
-    paper = ink[ink <= np.quantile(ink, 0.5)]
-    grain = paper.max() + 6 * paper.std() if paper.max() < peak / 2 else 0
-    if peak < _FAINTEST or (grain == 0 and np.median(border(ink)) > peak / 2) or grain > 0.8 * peak:
+    paper = ink[ink <= min(np.median(ink), np.median(border(ink)))]
+    grain = paper.max() + 6 * paper.std()
+    if peak < _FAINTEST or grain > 0.8 * peak:
         return np.zeros_like(ink)
     ink = (ink - grain).clip(0)
     strong = ink > (peak - grain) / 4
@@ -85,7 +85,7 @@ def _ink(pixels: np.ndarray) -> np.ndarray:
 def _against_paper(pixels: np.ndarray) -> np.ndarray:
     """By how much each pixel is darker than its paper, or lighter if the ink is light."""
     difference = pixels - np.median(border(pixels), axis=-1)[:, None, None]
-    if np.quantile(np.abs(border(difference)), 0.8) <= 0.02 * np.abs(difference).max():
+    if np.quantile(np.abs(border(difference)), 0.55) <= 0.02 * np.abs(difference).max():
         return np.abs(difference).max(axis=0)
     # Uneven paper. Strokes stand out to one side of a blurred copy, and shadows to both.
     grey = pixels.mean(axis=0)
