@@ -83,18 +83,18 @@ def _open_path_or_name(text: str, options: ReadOptions) -> RawSplits:
 
 def _open_mapping(sources: Mapping[Any, Any], options: ReadOptions) -> RawSplits:
     given = {key: source for key, source in sources.items() if source is not None}
-    parts: RawSplits = {}
+    splits: RawSplits = {}
     for key, source in given.items():
         split = split_named(str(key))
-        if split is None or split in parts:
+        if split is None or split in splits:
             break
         inner = open_source(source, options, f"the {split} split")
         if split not in inner and len(inner) > 1:
             raise TorchcapsError(f"{describe(source)} has several splits, but no {split} split")
-        parts[split] = inner.get(split) or next(iter(inner.values()))
-    if not parts or len(parts) < len(given):
+        splits[split] = inner.get(split) or next(iter(inner.values()))
+    if not splits or len(splits) < len(given):
         raise TorchcapsError(
             f"a dict of splits has the keys {', '.join(SPLITS)}, "
             f"not {format_list(list(given)) or 'none'}"
         )
-    return parts
+    return splits

@@ -48,10 +48,10 @@ def by_split(paths: Sequence[Path], *, numbered: bool = False) -> dict[str, list
     return groups
 
 
-def add_split(parts: RawSplits, split: str, inner: RawSplits, path: Path) -> None:
+def add_split(splits: RawSplits, split: str, inner: RawSplits, path: Path) -> None:
     """Add the content of a file or a folder that is named after a split."""
     if len(inner) == 1:
         inner = {split: next(iter(inner.values()))}
-    if (split != "train" and len(inner) > 1) or parts.keys() & inner.keys():
+    if (split != "train" and len(inner) > 1) or splits.keys() & inner.keys():
         raise TorchcapsError(f"{path} is named after one split, but holds {', '.join(inner)}")
-    parts.update(inner)
+    splits.update(inner)

@@ -47,30 +47,30 @@ def parse(text: str) -> tuple[str, str] | None:
 def read(name: str, source: dict[str, Callable[[], RawSplit]]) -> RawSplits:
     """Each split is made from the digits of the same split of the source."""
     digits: dict[str, Callable[[], Digits]] = {
-        split: cache(partial(_digits, name, part)) for split, part in source.items()
+        split: cache(partial(_digits, name, raw)) for split, raw in source.items()
     }
     if "train" in digits and "validation" not in digits:
         # Images that were held out later would share their digits with the training images.
         whole = digits["train"]
         digits["train"] = lambda: _share(whole(), held_out=False)
         digits["validation"] = lambda: _share(whole(), held_out=True)
-    return {split: partial(_part, name, split, found) for split, found in digits.items()}
+    return {split: partial(_read, name, split, found) for split, found in digits.items()}
 
 
-def _digits(name: str, open_part: Callable[[], RawSplit]) -> Digits:
-    part = open_part()
-    shape, seen = part.survey()
-    if shape != (1, DIGIT_SIDE, DIGIT_SIDE) or part.labels.several:
+def _digits(name: str, open_raw: Callable[[], RawSplit]) -> Digits:
+    raw = open_raw()
+    shape, seen = raw.survey()
+    if shape != (1, DIGIT_SIDE, DIGIT_SIDE) or raw.labels.several:
         raise TorchcapsError(
-            f"{name} is made from grey images of 28×28 with one label each, but {part.title} has "
-            + ("several labels" if part.labels.several else "×".join(map(str, shape)))
+            f"{name} is made from grey images of 28×28 with one label each, but {raw.title} has "
+            + ("several labels" if raw.labels.several else "×".join(map(str, shape)))
         )
     settings = Preprocessing(shape, pixel_range=range_for_training(seen) if seen else BYTE)
     batches = [
         batch if batch.dtype == np.uint8 else (batch * 255).round().astype(np.uint8)
-        for batch in part.converted(settings)
+        for batch in raw.converted(settings)
     ]
-    return Digits(np.concatenate(batches)[:, 0], part.labels.values, part.labels.names)
+    return Digits(np.concatenate(batches)[:, 0], raw.labels.values, raw.labels.names)
 
 
 def _share(digits: Digits, *, held_out: bool) -> Digits:
@@ -80,7 +80,7 @@ def _share(digits: Digits, *, held_out: bool) -> Digits:
     return Digits(digits.images[chosen], digits.classes[chosen], digits.names)
 
 
-def _part(name: str, split: str, found: Callable[[], Digits], _: ReadOptions) -> RawSplit:
+def _read(name: str, split: str, found: Callable[[], Digits], _: ReadOptions) -> RawSplit:
     digits, compose = found(), _METHODS[name][split]
     title, count = f"the {split} split of {name}", len(digits.classes)
     if len(np.unique(digits.classes)) < 2:

@@ -110,16 +110,16 @@ def read_file(file: Path, neighbours: Sequence[Path]) -> RawSplits:
 
 def read_folder(files: Sequence[Path]) -> RawSplits:
     """The IDX files of a folder, split by their names."""
-    parts: RawSplits = {}
+    splits: RawSplits = {}
     for file in _distinct(files):
         pair = _pair(file, files)
         if _holds_labels(file):
             continue
         split = split_mentioned(file.name) or "train"
-        if split in parts:
+        if split in splits:
             raise TorchcapsError(
                 f"{file.parent} has several sets of IDX files for {split}: {format_list(files)}. "
                 "Name one file of images, or give each set its own folder."
             )
-        parts[split] = pair
-    return parts
+        splits[split] = pair
+    return splits

@@ -60,16 +60,16 @@ def _labels(answers: Any, title: str) -> labels.Labels:
 def read_dataset(dataset: Any, title: str, options: ReadOptions) -> RawSplit:
     """A torch data set, read once; its `classes`, if it has them, name its labels."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        part = _read_items(dataset, 0, title, options)
+        raw = _read_items(dataset, 0, title, options)
     else:
         count = len(dataset)
-        part = _read_items((dataset[index] for index in range(count)), count, title, options)
+        raw = _read_items((dataset[index] for index in range(count)), count, title, options)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)
     if isinstance(classes, list | tuple):
-        part.labels = labels.renamed(part.labels, classes) or part.labels
-    return part
+        raw.labels = labels.renamed(raw.labels, classes) or raw.labels
+    return raw
 
 
 def _read_items(items: Iterable[Any], count: int, title: str, options: ReadOptions) -> RawSplit:

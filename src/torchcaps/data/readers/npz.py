@@ -148,27 +148,27 @@ def read(files: Sequence[Path]) -> RawSplits:
         if other is not array:
             raise TorchcapsError(f"{other} and {array} compete for one split; name one file")
 
-    parts: RawSplits = {}
+    splits: RawSplits = {}
     used: set[_Array | None] = set()
     for split, group in groups.items():
         images, answers = _best(group, _IMAGE_WORDS), _best(group, _LABEL_WORDS)
         classes = _best(group, _CLASS_WORDS) or _best(groups.get("", {}), _CLASS_WORDS)
         if images and answers and (split or "train" not in groups):
-            parts[split or "train"] = partial(_read_pair, images, answers, classes)
+            splits[split or "train"] = partial(_read_pair, images, answers, classes)
             used |= {images, answers, classes}
         elif images and split == "test":
             warn(f"{images} has no labels, so there is no test split")
         elif split and (images or answers):
             missing = "labels" if images else "images"
             raise TorchcapsError(f"{images or answers} has no array of {missing} to go with it")
-    if not parts:
+    if not splits:
         raise TorchcapsError(
             f"{files[0]}: expected arrays named x and y, images and labels, or like x_train and "
             f"train_images; found {format_list([array.key for array in arrays], 12) or 'none'}"
         )
     if unused := [array for array in arrays if array not in used]:
         notice("These arrays are not used: %s.", format_list(unused))
-    return parts
+    return splits
 
 
 def _read_pair(

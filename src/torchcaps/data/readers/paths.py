@@ -7,7 +7,7 @@ from torchcaps.data.labels import clean_name
 from torchcaps.data.listing import entries, split_mentioned, split_named
 from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix, is_image_file
-from torchcaps.data.readers import cifar, folders, idx, mat, npz, tables
+from torchcaps.data.readers import cifar, folders, idx, mat, npz, table
 from torchcaps.data.readers.files import add_split, by_split, suffix
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, notice, warn
@@ -38,12 +38,12 @@ def _read_file(path: Path, options: ReadOptions) -> RawSplits:
     if not path.is_file():
         raise TorchcapsError(f"{path} is a pipe or a device; data is read more than once")
     if ending in (*_TABLES, ".txt"):
-        return tables.read_file(path, options)
+        return table.read_file(path, options)
     if ending == ".npz":
         return npz.read([path])
     if ending in (".mat", ".bin"):
-        (part,) = (mat if ending == ".mat" else cifar).read([path]).values()
-        return {"train": part}
+        (reader,) = (mat if ending == ".mat" else cifar).read([path]).values()
+        return {"train": reader}
     if idx.is_idx(path):
         return idx.read_file(path, entries(path.parent)[1])
     if ending == ".npy":
@@ -69,7 +69,7 @@ def _has_pictures(folder: Path) -> bool:
         return _has_pictures(inner[0])  # test/test, as unpacking test.zip leaves it
     if not any(has_image_suffix(file.name) for file in files):
         return False
-    if any(suffix(file) in _TABLES and tables.lists_pictures(file) for file in files):
+    if any(suffix(file) in _TABLES and table.lists_pictures(file) for file in files):
         return False
     return len(inner) < 2 or not split_mentioned(folder.name)
 
@@ -85,9 +85,9 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     has_classes &= not all(split_named(folder.name) for folder in inner)
 
     sheets = [file for file in files if suffix(file) in _TABLES]
-    if sheets and any(map(tables.lists_pictures, tables.announced(sheets))):
-        notice("%s: the labels are read from %s.", root, format_list(tables.announced(sheets)))
-        return tables.read_folder(sheets, options)
+    if sheets and any(map(table.lists_pictures, table.announced(sheets))):
+        notice("%s: the labels are read from %s.", root, format_list(table.announced(sheets)))
+        return table.read_folder(sheets, options)
     if not has_classes and not splits:
         for recognise, reader in _BINARY:
             if found := list(filter(recognise, files)):
@@ -96,15 +96,15 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
                 )
                 return reader(found)
         if sheets:
-            return tables.read_folder(sheets, options)
+            return table.read_folder(sheets, options)
 
     loose = [f for f in files if f in sheets or is_image_file(f) or any(r(f) for r, _ in _BINARY)]
     if splits:
         _warn_unused([*loose, *(f for f in inner if f not in splits)], "only its labelled splits")
-        parts: RawSplits = {}
+        readers: RawSplits = {}
         for split, (folder,) in by_split(splits).items():
-            add_split(parts, split, _read_folder(folder, options, depth + 1), folder)
-        return parts
+            add_split(readers, split, _read_folder(folder, options, depth + 1), folder)
+        return readers
     if not inner or all(split_named(folder.name) for folder in inner):
         has_pictures = inner or any(map(is_image_file, files))
         cause = "has pictures but no labels" if has_pictures else "has no data"

@@ -56,10 +56,11 @@ class Locator:
         seen = set()
         for folder, inner, names in os.walk(self._folder, followlinks=True):
             real = os.path.realpath(folder)
-            inner[:] = [] if real in seen else sorted(n for n in inner if not is_litter(n))
             if real in seen:
+                inner.clear()
                 continue
             seen.add(real)
+            inner[:] = sorted(name for name in inner if not is_litter(name))
             for name in sorted(names):
                 if has_image_suffix(name) and not is_litter(name):
                     path = Path(folder, name)

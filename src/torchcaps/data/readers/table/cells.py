@@ -44,12 +44,9 @@ def read_labels(
     A cell is split at `;` and `|`. Commas and spaces are also found inside names, so they split
     only where the names show that they are lists.
     """
-    first_use: dict[str, int] = {}
-    for index, texts in enumerate(cells):
-        for text in texts:
-            first_use.setdefault(text, index)
-    tidy = {text: _whole(labels.clean_name(text)) for text in first_use}
+    first_use = {text: i for i in reversed(range(len(cells))) for text in cells[i]}
     uses = Counter(text for texts in cells for text in texts)
+    tidy = {text: _whole(labels.clean_name(text)) for text in uses}
     words = [name for name in tidy.values() if re.search(r"[^-0-9.,;|\s]", name)]
     for text, name in tidy.items():
         if _FAILED.fullmatch(name) or "\n" in name or "\r" in name:
@@ -71,9 +68,8 @@ def read_labels(
         if several is not None and options.multi_label is None:
             notice("%s has several labels, so this is multi-label data.", where(several))
         return labels.from_name_sets(sets, where(0))
-    for index, names in enumerate(sets):
-        if not names:
-            raise TorchcapsError(f"{where(index)} has no label")
+    if [] in sets:
+        raise TorchcapsError(f"{where(sets.index([]))} has no label")
     return labels.from_names(names[0] for names in sets)
 
 

@@ -1,13 +1,16 @@
 """Delimited text as spreadsheets save it: its encoding, separator, headings and rows."""
 
-import codecs
 import csv
 import io
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+
+import charset_normalizer
 
 from torchcaps.data import limits
 from torchcaps.data.labels import clean_name, is_number
@@ -21,13 +24,9 @@ Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cel
 
 _SEPARATORS = "\t;|,"  # on a tie the rarer wins: commas also turn up in numbers and in names
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODING_BYTES = 2**24
+_NARROW_ENCODINGS = ["utf_8", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _LABEL_HEADING = re.compile(
     r"(labels?|class(es)?|categor(y|ies)|targets?|tags?)(names?|ids?)?|y|digit"
 )
@@ -90,8 +89,8 @@ class Sheet:
                 break
         self.separator = _separator(lines)
         rows = list(itertools.islice(self._filled_rows(), len(lines)))
-        start, has_headings = self._find_start(rows)
-        self._titles = [number for number, _ in rows[:start]]
+        start, has_headings = self._find_start(rows) if rows else (0, False)
+        self._last_title = rows[start - 1][0] if start else 0
         self._heading_cells = rows[start][1] if has_headings else None
         rows = rows[start + has_headings :]
         if not rows:
@@ -115,12 +114,12 @@ class Sheet:
         """The filled cells of a column, within the sample."""
         return [cell for cells in self.sample if (cell := cells[column].strip())]
 
-    def rows(self) -> Iterator[Row]:
-        """Every row of data, `width` cells long."""
+    def rows(self, split: str | None = None) -> Iterator[Row]:
+        """The rows of data, or those of one split, `width` cells long."""
         if self._encoding == "cp1252":
             warn(f"{self.path} is not UTF-8 and is read as Windows-1252; check its class names")
-        if self._titles:
-            notice("%s: rows up to %d are taken for a title.", self.path, self._titles[-1])
+        if self._last_title:
+            notice("%s: rows up to %d are taken for a title.", self.path, self._last_title)
         for number, cells in self._filled_rows():
             if number < self._first or cells == self._heading_cells:  # joined files repeat it
                 continue
@@ -131,7 +130,8 @@ class Sheet:
                         f"{self.width} columns; a cell with {self.separator!r} in it needs quotes"
                     )
                 cells = (cells + [""] * self.width)[: self.width]
-            yield number, cells
+            if split is None or self.split_of((number, cells)) == split:
+                yield number, cells
 
     def label_columns(self) -> list[int]:
         """The columns that the user named, or else the one whose heading means a label."""
@@ -149,13 +149,6 @@ class Sheet:
             raise self.unclear_labels(found)
         return found
 
-    def has_label_column(self) -> bool:
-        """Whether the column that the user named is there, and filled."""
-        try:
-            return any(map(self.values, self.label_columns()))
-        except TorchcapsError:
-            return False
-
     def unclear_labels(self, columns: Iterable[int]) -> TorchcapsError:
         """The error for labels that could be in any of these columns."""
         return TorchcapsError(
@@ -163,6 +156,7 @@ class Sheet:
             f"{format_list([self.column_name(column) for column in columns], 8)}"
         )
 
+    @cached_property
     def split_column(self) -> int | None:
         """The column that assigns rows to splits, if there is one."""
         for column, heading in enumerate(map(simplified, self.headings)):
@@ -172,15 +166,18 @@ class Sheet:
                 return column
         return None
 
-    def split_of(self, row: Row, column: int | None) -> str:
+    def split_of(self, row: Row) -> str:
         """The split that a row belongs to."""
-        split = "train" if column is None else split_named(row[1][column])
-        if split is None:
-            raise TorchcapsError(
-                f"{self.where(row[0])}: the split must be train, validation or test, "
-                f"not {row[1][column or 0]!r}"
-            )
-        return split
+        cell = "train" if self.split_column is None else row[1][self.split_column]
+        if split := split_named(cell):
+            return split
+        raise TorchcapsError(
+            f"{self.where(row[0])}: the split must be train, validation or test, not {cell!r}"
+        )
+
+    def title(self, split: str) -> str:
+        """The name of a split's rows, for messages."""
+        return str(self.path) if self.split_column is None else f"{self.path} ({split})"
 
     def _column(self, name: str) -> int:
         for spelled in (clean_name, simplified):
@@ -221,8 +218,6 @@ class Sheet:
 
     def _find_start(self, rows: Sequence[Row]) -> tuple[int, bool]:
         """Which of these rows starts the table, and whether it holds headings."""
-        if not rows:
-            return 0, False
         table = [cells for _, cells in rows]
         usual = Counter(map(_filled, table[::-1])).most_common(1)[0][0]
         first_data = next((i for i, cells in enumerate(table) if _is_data(cells)), None)
@@ -236,9 +231,7 @@ class Sheet:
         full = [i for i in named or above if _filled(table[i]) >= usual - 1]
         if first_data is None:
             return (full or above or [0])[0], True
-        if full:
-            return full[-1], True
-        return first_data, False
+        return (full[-1], True) if full else (first_data, False)
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -249,25 +242,16 @@ def _is_data(cells: list[str]) -> bool:
 
 def _encoding(path: Path) -> str:
     with unpacked(path) as file:
-        block = file.read(2**20)
-        if block.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-            raise TorchcapsError(f"{path} is a workbook or an archive, not text; save it as CSV")
-        for mark, encoding in _MARKS:
-            if block.startswith(mark):
-                return encoding
-        if block[:200].count(0) > len(block[:200]) / 4:
-            return "utf-16-le" if block[1:200:2].count(0) > block[:200:2].count(0) else "utf-16-be"
-        decoder, size = codecs.getincrementaldecoder("utf-8")(), 0
-        try:
-            while block and b"\0" not in block:
-                decoder.decode(block)
-                size += len(block)
-                if size >= limits.MAX_LINE_CHARACTERS:
-                    break  # a table this long is numbers; stray bytes still get their error
-                block = file.read(2**20)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8"
+        sample = bytearray(file.read(_ENCODING_BYTES))
+        while not sample[-4:].isascii() and (more := file.read(4)):  # not within a character
+            sample += more
+    if sample.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise TorchcapsError(f"{path} is a workbook or an archive, not text; save it as CSV")
+    # A short table does not look like prose, so no encoding is refused for its looks.
+    known = _WIDE_ENCODINGS if 0 in sample[:1000] else _NARROW_ENCODINGS
+    found = charset_normalizer.from_bytes(sample, cp_isolation=known, threshold=math.inf)
+    names = [match.encoding for match in found]
+    return names[0] if names and "utf_8" not in names else "utf_8"
 
 
 def _separator(lines: Sequence[str]) -> str:

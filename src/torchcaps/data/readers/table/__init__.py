@@ -1,14 +1,15 @@
 """CSV and TSV files: which kind each is, and which of a folder's tables are data."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from torchcaps.data.listing import split_mentioned, words
 from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix
-from torchcaps.data.readers import file_table, pixel_table
 from torchcaps.data.readers.files import add_split, by_split
-from torchcaps.data.readers.sheet import Sheet, is_mostly_numbers
+from torchcaps.data.readers.table import file_list, pixel_rows
+from torchcaps.data.readers.table.sheet import Sheet, is_mostly_numbers
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, notice, warn
 
@@ -25,23 +26,30 @@ def _holds_pixels(sheet: Sheet) -> bool:
     worded = sum(not any(map(str.isdigit, heading)) for heading in sheet.headings)
     if sheet.width - worded > _MAX_CLASS_COLUMNS and not _names_pictures(sheet):
         return True
-    return file_table.file_column(sheet) is None or (
+    return file_list.file_column(sheet) is None or (
         not _names_pictures(sheet) and bool(sheet.label_columns())
     )
 
 
-def read_file(path: Path, options: ReadOptions) -> RawSplits:
-    """One table of either kind."""
-    sheet = Sheet(path, options.label_column)
+def _layout(sheet: Sheet) -> file_list.FileList | pixel_rows.PixelRows:
     if _holds_pixels(sheet):
-        return pixel_table.read(sheet)
-    files = file_table.file_column(sheet)
-    if files is None:
-        raise TorchcapsError(
-            f"{path} has neither a column of picture files nor columns of pixels; "
-            f"its first row is {format_list(sheet.headings or sheet.sample[0])}"
-        )
-    return file_table.read(sheet, files)
+        return pixel_rows.PixelRows(sheet)
+    if (files := file_list.file_column(sheet)) is not None:
+        return file_list.FileList(sheet, files)
+    raise TorchcapsError(
+        f"{sheet.path} has neither a column of picture files nor columns of pixels; "
+        f"its first row is {format_list(sheet.headings or sheet.sample[0])}"
+    )
+
+
+def read_file(path: Path, options: ReadOptions) -> RawSplits:
+    """A table's splits: one, unless a column names them."""
+    sheet = Sheet(path, options.label_column)
+    layout = _layout(sheet)
+    if not layout.label_columns:
+        raise TorchcapsError(f"{path} has no column of labels")
+    splits = ["train"] if sheet.split_column is None else set(map(sheet.split_of, sheet.rows()))
+    return {split: partial(layout.read, split) for split in sorted(splits)}
 
 
 def announced(paths: Sequence[Path]) -> list[Path]:
@@ -62,14 +70,13 @@ def lists_pictures(path: Path) -> bool:
 
 
 def _has_labels(path: Path, options: ReadOptions) -> bool:
-    sheet = Sheet(path)
+    sheet = Sheet(path, options.label_column)
     if options.label_column is not None and sheet.headings:
-        return Sheet(path, options.label_column).has_label_column()
-    if _holds_pixels(sheet):
-        column = pixel_table.label_column(Sheet(path, options.label_column))
-        return column is not None and bool(sheet.values(column))
-    files = file_table.file_column(sheet)
-    return files is None or any(map(sheet.values, file_table.label_columns(sheet, files)[0]))
+        try:
+            return any(map(sheet.values, sheet.label_columns()))
+        except TorchcapsError:
+            return False
+    return any(map(sheet.values, _layout(sheet).label_columns))
 
 
 def read_folder(paths: Sequence[Path], options: ReadOptions) -> RawSplits:
@@ -79,11 +86,10 @@ def read_folder(paths: Sequence[Path], options: ReadOptions) -> RawSplits:
         notice("These tables are not used: %s.", format_list(others))
     if len(chosen) == 1:
         return read_file(chosen[0], options)
-    parts: RawSplits = {}
+    splits: RawSplits = {}
     for split, (path,) in by_split(chosen).items():
         if split == "test" and not _has_labels(path, options):
             warn(f"{path} has no labels, so there is no test split")
-            continue
-        inner = read_file(path, options)
-        add_split(parts, split, inner, path)
-    return parts
+        else:
+            add_split(splits, split, read_file(path, options), path)
+    return splits
