@@ -4,6 +4,8 @@ from support.kernels import assert_parity
 from torch.testing import assert_close
 
 from torchcaps import nn, ops
+from torchcaps.nn.convolution import NormalisedConvolution
+from torchcaps.nn.window import Window
 
 
 def test_a_primary_capsule_is_made_of_channels_at_one_position():
@@ -110,3 +112,30 @@ def test_the_decoder_masks_each_sample_by_its_own_label():
 def test_a_wrong_size_is_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_trace_obeys_the_hooks_of_the_layer_and_its_activation():
+    layer, u = nn.FullAttentionCapsules(2, 4, 3, 5, map_size=(2, 2)), torch.randn(2, 2, 2, 2, 4)
+    plain, couplings = layer(u, return_couplings=True)
+    layer.activation.register_forward_hook(lambda _, __, out: out * 2)
+    layer.register_forward_hook(lambda _, __, out: out + 1)
+    trace = layer._trace(u)
+    assert_close(trace.capsules[:, 0, 0], plain * 2 + 1)
+    assert_close(trace.preactivation[:, 0, 0].tanh(), plain)
+    assert_close(trace.couplings[:, 0, 0], couplings)
+
+
+def test_the_papers_layers_run_on_the_meta_device():
+    with torch.device("meta"):
+        model = torch.nn.Sequential(
+            NormalisedConvolution(1, 3, Window.of(2, 3, 1, "same")),
+            nn.PrimaryCapsules(3, 2, 4, kernel_size=3),
+            nn.ConvAttentionCapsules(2, 4, 2, 4, dropout=0.5),
+            nn.ConvDynamicCapsules(2, 4, 2, 4),
+            nn.DynamicCapsules(18, 4, 3, 4),
+        )
+        capsules, labels = model(torch.rand(2, 1, 7, 7)), torch.tensor([0, 1])
+        scores = nn.CapsuleHead(4, 3)(capsules).norm(dim=2)
+        loss = ops.margin_loss(scores, labels) + ops.spread_loss(scores, labels)
+        (loss + nn.MaskedDecoder(3, 4, (1, 7, 7))(capsules).sum()).backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())

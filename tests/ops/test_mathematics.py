@@ -8,6 +8,7 @@ from support.kernels import TOLERANCE, assert_parity, with_gradients
 from torch.testing import assert_close
 
 from torchcaps import ops
+from torchcaps.ops.self_attention import exponential_squash
 from torchcaps.ops.squashing import squash_capsules
 
 both = pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -106,3 +107,19 @@ def test_margin_loss_sums_over_classes_and_averages_over_the_batch():
     other = ops.margin_loss(scores[:1], torch.tensor([0]), m_plus=1, m_minus=0, absent_weight=1)
     assert other.item() == pytest.approx(0.34)
     assert ops.margin_loss(scores[:0], torch.zeros(0, dtype=torch.long)) == 0
+
+
+def test_the_spread_loss_sums_over_pairs_of_a_true_and_a_wrong_class():
+    a, labels = torch.tensor([[0.6, 0.5, 0.1], [0.2, 0.3, 0.9]]), torch.tensor([0, 1])
+    expected = torch.tensor((0.3**2 + 0.3**2 + 1.0**2) / 2)
+    torch.testing.assert_close(ops.spread_loss(a, labels, margin=0.4), expected)
+    torch.testing.assert_close(ops.spread_loss(a, torch.eye(3)[labels], margin=0.4), expected)
+    both = ops.spread_loss(a[:1], torch.tensor([[1, 0, 1]]), margin=0.4)
+    torch.testing.assert_close(both, torch.tensor(0.3**2 + 0.8**2))
+
+
+def test_the_exponential_squash_keeps_short_and_long_vectors():
+    s = torch.tensor([[0.0, 0], [1e-10, 0], [0, 1e3]], requires_grad=True)
+    out = exponential_squash(s)
+    torch.testing.assert_close(out, s.clamp(max=1), atol=0, rtol=1e-6)
+    assert torch.autograd.grad(out.sum(), s)[0].isfinite().all()

@@ -2,8 +2,11 @@ import copy
 
 import pytest
 import torch
-from support.kernels import TOLERANCE, relative_error, with_gradients
+from support.kernels import TOLERANCE, assert_parity, relative_error, with_gradients
+from torch.nn.utils import parametrize, prune
 
+from torchcaps.nn.convolution import NormalisedConvolution
+from torchcaps.nn.window import Window
 from torchcaps.ops.normalisation import batch_norm_relu
 
 
@@ -38,3 +41,38 @@ def test_a_large_mean_does_not_spoil_the_variance(each_build):
 def test_a_replaced_norm_runs_itself():
     x, norm = torch.randn(2, 4, 3, 3), torch.nn.GroupNorm(2, 4)
     assert torch.equal(batch_norm_relu(x, norm), norm(x).relu())
+
+
+@pytest.mark.parametrize("size", [(7,), (4, 5), (3, 2, 4)])
+def test_a_normalised_convolution_has_its_windows_axes(each_build, size):
+    layer = NormalisedConvolution(2, 5, Window.of(len(size), 3, 1, "same"))
+    x, slow = torch.randn(3, 2, *size), copy.deepcopy(layer).double()
+    assert_parity(layer, slow, [x])
+    assert relative_error(layer.norm.running_var, slow.norm.running_var) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.nn.Module.register_forward_hook,
+        torch.nn.Module.register_forward_pre_hook,
+        torch.nn.Module.register_full_backward_hook,
+        torch.nn.Module.register_full_backward_pre_hook,
+        lambda _, hook: torch.nn.modules.module.register_module_forward_hook(hook),
+    ],
+)
+def test_a_norms_hooks_run(register):
+    norm, seen = torch.nn.BatchNorm2d(2), []
+    with register(norm, lambda module, *_: seen.append(module)):
+        batch_norm_relu(torch.randn(2, 2, 3, 3, requires_grad=True), norm).sum().backward()
+    assert seen == [norm]
+
+
+def test_a_pruned_or_parametrised_norm_follows_its_original_weight():
+    pruned = prune.identity(torch.nn.BatchNorm2d(2), "weight")
+    wrapped = parametrize.register_parametrization(
+        torch.nn.BatchNorm2d(2), "weight", torch.nn.Tanh()
+    )
+    pruned.weight_orig.data.zero_()
+    wrapped.parametrizations.weight.original.data.zero_()
+    assert not any(batch_norm_relu(torch.randn(2, 2, 3, 3), n).any() for n in (pruned, wrapped))

@@ -30,6 +30,7 @@ def assert_sound(kernels, op, capability):
     assert {kernel["name"] for kernel in kernels} == KERNELS[op]
     for kernel in kernels:
         assert kernel["is_binary"] and kernel["target"] == capability, kernel
+        assert kernel["asks_for_fusion"], kernel
         assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY, kernel
         # Atomics would make sums differ between runs, and tensor cores would round to TF32.
         assert not kernel["atomics_or_tensor_cores"], kernel

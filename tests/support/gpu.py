@@ -226,6 +226,7 @@ def compile_ahead(capability, op, sizes, **options):
             "name": binary.name,
             "programs": grid[0],
             "shared_bytes": binary.metadata.shared,
+            "asks_for_fusion": kwargs.get("enable_fp_fusion"),
             "is_binary": binary.asm["cubin"].startswith(b"\x7fELF"),
             "target": int(re.search(r"\.target sm_(\d+)", binary.asm["ptx"])[1]),
             "atomics_or_tensor_cores": re.findall(r"\b(?:atom|red|w?g?mma)\.", binary.asm["ptx"]),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchcaps.nn.activation import CapsuleActivation, glorot_
 from torchcaps.nn.backend import BackendLayer
-from torchcaps.nn.couplings import Recordable
+from torchcaps.nn.couplings import Recordable, record_couplings
 from torchcaps.nn.window import PaddingRule, Size, Window
 from torchcaps.ops import attention_routing
 from torchcaps.ops.backends import Backend
@@ -109,10 +109,15 @@ class ConvAttentionCapsules(BackendLayer, Recordable):
         return (capsules, couplings) if return_couplings else capsules
 
     def _trace(self, u: Tensor) -> AttentionTrace:
-        s, couplings = self._route(u)
-        residual = u if self.residual else None
-        capsules = self.activation(s, residual)
-        return AttentionTrace(capsules, self.activation._preactivation(s, residual), couplings)
+        """Watches an ordinary call, so that the hooks and pruning of both modules apply."""
+        inputs: list[Tensor] = []
+        with (
+            self.activation.register_forward_hook(lambda _, given, __: inputs.extend(given)),
+            record_couplings(self) as records,
+        ):
+            capsules = self(u)
+        z = self.activation._preactivation(*inputs)
+        return AttentionTrace(capsules.reshape(z.shape), z, records[0].values[0].mT)
 
     def _route(self, u: Tensor) -> tuple[Tensor, Tensor]:
         self._check(u)

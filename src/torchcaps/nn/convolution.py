@@ -49,12 +49,13 @@ class Convolution(BackendLayer):
 
 
 class NormalisedConvolution(BackendLayer):
-    """Convolution, batch norm and ReLU on images."""
+    """Convolution, batch norm and ReLU, over as many axes as the window has."""
 
     def __init__(self, in_channels: int, out_channels: int, window: Window) -> None:
         super().__init__("auto")
         self.convolution = Convolution(in_channels, out_channels, window, relu=False)
-        self.norm = nn.BatchNorm2d(out_channels)
+        norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[len(window.kernel) - 1]
+        self.norm = norm(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return batch_norm_relu(self.convolution(x), self.norm, backend=self.backend)

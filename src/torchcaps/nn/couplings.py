@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+
+from torchcaps.nn.activation import CapsuleActivation
+from torchcaps.nn.primary import PrimaryCapsules
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,7 +71,8 @@ class Recordable:
 def record_couplings(module: nn.Module) -> Iterator[list[Couplings]]:
     """Collects the couplings of every routed layer inside `module`, in the order of the calls.
 
-    A routing that returns no couplings leaves no record.
+    A dense layer's couplings lie on a grid if it is given a map, or the latest capsule layer's map
+    as `.flatten(1, -2)`. A routing that returns no couplings leaves no record.
 
     Examples:
         >>> import torch
@@ -78,15 +83,43 @@ def record_couplings(module: nn.Module) -> Iterator[list[Couplings]]:
         >>> records[0].kind, records[0].grid, records[0].sums_over
         ('dynamic', (7, 7), 'outputs')
     """
-    records: list[Couplings] = []
-
-    def keep(outer: Callable[..., None] | None, layer: str, **fields: Any) -> None:
-        records.append(Couplings(layer=layer, **fields))
-        if outer is not None:
-            outer(**fields)
-
+    recorder = _Recorder()
     with ExitStack() as stack:
         for name, layer in module.named_modules():
             if isinstance(layer, Recordable):
-                stack.enter_context(layer._recording(partial(keep, layer._record, name)))
-        yield records
+                stack.enter_context(layer._recording(partial(recorder.add, layer._record, name)))
+            if isinstance(layer, Recordable | PrimaryCapsules | CapsuleActivation):
+                stack.enter_context(layer.register_forward_hook(recorder.follow))
+        yield recorder.records
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.records: list[Couplings] = []
+        self._placed = 0
+        self._map: Tensor | None = None
+
+    def add(self, outer: Callable[..., None] | None, layer: str, **fields: Any) -> None:
+        self.records.append(Couplings(layer=layer, **fields))
+        if outer is not None:
+            outer(**fields)
+
+    def follow(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        """After each capsule layer, puts the couplings of a flattened map back on its grid."""
+        is_new, self._placed = len(self.records) > self._placed, len(self.records)
+        if is_new and inputs and (shape := self._flattened_from(inputs[0], self.records[-1])):
+            flat = self.records[-1]
+            evidence = None if flat.evidence is None else flat.evidence.unflatten(1, shape)
+            self.records[-1] = replace(
+                flat, values=flat.values.unflatten(2, shape), evidence=evidence
+            )
+        capsules = output[0] if isinstance(output, tuple) else output
+        if capsules.dim() > 3:
+            self._map = capsules
+
+    def _flattened_from(self, u: Tensor, record: Couplings) -> tuple[int, ...] | None:
+        if self._map is None or u.is_meta or record.values.shape[1:-1] != u.shape[:-1]:
+            return None
+        flat = self._map.flatten(1, -2)
+        same = (flat.device, flat.dtype) == (u.device, u.dtype) and torch.equal(flat, u)
+        return self._map.shape[1:-1] if same else None

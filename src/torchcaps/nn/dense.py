@@ -42,7 +42,7 @@ class DenseLayer(RoutedLayer):
             raise ValueError(f"u: expected shape [B, {expected}, {K}], received {list(u.shape)}")
         check_mask(mask, u.shape[:-1], u)
         if mask is not None:
-            u, mask = masked(u, mask), mask.flatten(1)
+            u, mask = u if self._algorithm_is_fixed else masked(u, mask), mask.flatten(1)
         if activation is None:
             u = lengthen(u, mask, self.min_length)
         else:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torchcaps.nn.routing.dynamic import route_dynamically
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_mask
 from torchcaps.ops.precision import at_least_float32, result_dtype
+from torchcaps.ops.votes import masked
 
 # Small enough for Adam's usual rate to move the matrices; a constant factor supplies their scale.
 _WEIGHT_STD = 0.03
@@ -94,6 +96,16 @@ class CapsuleHead(RoutedLayer):
         self.weight.mul_(_WEIGHT_STD / self.weight.square().mean().sqrt().clamp(min=1e-6))
         nn.init.zeros_(self.position_weight)
 
+    def forward(self, features: Tensor, mask: Tensor | None = None, **options: Any) -> Any:
+        """Routes the features of every position to the classes.
+
+        Args:
+            features: [B, C], a sequence or a map; see `channels_last`.
+            mask: Boolean [B, *size], false for padding, which may hold anything.
+            options: `return_couplings=True` also returns the couplings.
+        """
+        return super().forward(features, mask, **options)
+
     def _run(
         self, features: Tensor, mask: Tensor | None, activation: Tensor | None, keep_couplings: bool
     ) -> Routed:
@@ -102,9 +114,9 @@ class CapsuleHead(RoutedLayer):
         x = self._channels_last(features)
         size, (T, _, K, _) = x.shape[1:-1], self.weight.shape
         check_mask(mask, x.shape[:-1], x)
-        if mask is None:
-            mask = x.new_ones(x.shape[:-1], dtype=torch.bool)
-        present = mask[:, None, ..., None].flatten(1, -2)
+        whole = x.new_ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
+        present = whole[:, None, ..., None].flatten(1, -2)
+        mask = None if mask is None else present.expand(-1, -1, T).flatten(1)
         x = torch.where(present, at_least_float32(x.unsqueeze(1).flatten(1, -2)), 0)
         count = present.sum(1, keepdim=True).clamp(min=1).to(x.dtype)
         mean_square = x.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
@@ -116,11 +128,11 @@ class CapsuleHead(RoutedLayer):
             logits = at_least_float32(x * self.position_weight).sum(2, keepdim=True)
             share = torch.where(present, logits, -1e30).softmax(1).expand(-1, -1, T).flatten(1)
             u, activation = self.routing.weigh_positions(u.flatten(1, 2), share, count[:, 0])
-            u = u.to(x.dtype)
+            u = masked(u, mask).to(x.dtype)
             activation = None if activation is None else activation.to(x.dtype)
         record = partial(self._record_on_inputs, (*size, T))
         poses, activations, couplings = self._route_list(
-            u, activation, present.expand(-1, -1, T).flatten(1), keep_couplings, record
+            u, activation, mask, keep_couplings, record
         )
         dtype = result_dtype(features)
         if couplings is not None:

@@ -224,4 +224,5 @@ def _on_map(
     """Records the couplings of a batch of windows on the map of outputs."""
     assert layer._record is not None
     evidence = None if evidence is None else evidence.unflatten(0, grid)
-    layer._record(values=values.unflatten(1, grid), evidence=evidence, grid_of="outputs", **fields)
+    fields |= {"values": values.unflatten(1, grid), "evidence": evidence, "grid_of": "outputs"}
+    layer._record(**fields)

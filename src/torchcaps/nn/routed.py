@@ -132,7 +132,7 @@ class RoutedLayer(BackendLayer, Recordable):
         keep_couplings: bool,
         record: Callable[..., None],
     ) -> Routed:
-        """Routes u [B, I, K], whose padding is finite, and records the couplings if asked to."""
+        """Routes u [B, I, K] and records the couplings. An adopted routing needs zero padding."""
         routed = self._call_routing(u, activation, mask, keep_couplings)
         if self._record is not None and routed.couplings is not None:
             evidence = None
@@ -163,9 +163,7 @@ class RoutedLayer(BackendLayer, Recordable):
         offered = {"return_couplings": keep_couplings, "backend": self.backend}
         extras = {name: offered[name] for name in self._extras}
         with without_autocast(u):
-            result = self.routing(
-                votes.masked(u, mask), weight, activation=activation, mask=mask, **extras
-            )
+            result = self.routing(u, weight, activation=activation, mask=mask, **extras)
         name = self.routing.name
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise TypeError(

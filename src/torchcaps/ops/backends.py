@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcaps._native import kernels
 from torchcaps.errors import TorchcapsWarning
-from torchcaps.ops import custom
+from torchcaps.ops import custom, gpu
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 BACKENDS = ("auto", "reference", "cpu", "triton")
@@ -55,8 +55,6 @@ def _say_once_that_kernels_are_missing() -> None:
 
 def describe_backends() -> dict[str, dict[str, Any]]:
     """For each back end, whether it is available and, if not, the reason."""
-    from torchcaps.ops import gpu
-
     cpu = {"available": kernels.missing is None, "reason": kernels.missing}
     return {
         "reference": {"available": True, "reason": None},

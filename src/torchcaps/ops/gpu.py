@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from torchcaps.errors import TorchcapsWarning
-from torchcaps.ops.backends import Backend
 
 # Runs an op on a device, and yields each result's name, the kernel's value and the reference's.
 Comparison = Callable[[torch.device], Iterable[tuple[str, Tensor, Tensor]]]
@@ -37,7 +36,7 @@ def describe() -> Description:
     return {"available": reason is None, "reason": reason}
 
 
-def unsupported_reason(tensor: Tensor, requested: Backend, comparison: Comparison) -> str | None:
+def unsupported_reason(tensor: Tensor, requested: str, comparison: Comparison) -> str | None:
     """Why a Triton kernel cannot take this tensor, or None.
 
     For "auto" that includes the verdict of `comparison`, which runs once on each device.

@@ -5,6 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+# CDNA, and RDNA from its third generation.
+_AMD_WITH_BFLOAT16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+
 
 def autocast_is_on(tensor: Tensor) -> bool:
     """Whether autocast is enabled for the tensor's device."""
@@ -40,6 +43,16 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 def has_fast_bfloat16(device: torch.device | str) -> bool:
     """Whether the device has bfloat16 instructions. Emulated, it is slower than float32."""
     device = torch.device(device)
-    if device.type == "cuda":
+    if device.type != "cuda":
+        return device.type == "cpu" and cpu_supports("avx512_bf16")
+    if torch.version.hip is None:
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    # AMD's numbers name an architecture and have no such order: gfx1030 lacks what gfx90a has.
+    architecture = torch.cuda.get_device_properties(device).gcnArchName
+    return architecture.startswith(_AMD_WITH_BFLOAT16)
+
+
+def cpu_supports(feature: str) -> bool:
+    """Whether the processor has "amx_tile" or "avx512_bf16"; False where torch does not tell."""
+    ask = getattr(torch.cpu, f"_is_{feature}_supported", None)  # Private, so it may go.
+    return ask is not None and bool(ask())

@@ -3,7 +3,14 @@
 from torch import Tensor
 
 from torchcaps.ops.attention import triton_kernels as kernels
-from torchcaps.ops.dynamic.triton_tiles import SHORTEST_DOT, block_for, launching_on, split, tiles
+from torchcaps.ops.dynamic.triton_tiles import (
+    LAUNCH_OPTIONS,
+    SHORTEST_DOT,
+    block_for,
+    launching_on,
+    split,
+    tiles,
+)
 
 
 def forward(votes: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,6 +24,7 @@ def forward(votes: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             **tile,
             BQ=32 if M <= 64 else SHORTEST_DOT,
             num_stages=2,
+            **LAUNCH_OPTIONS,
         )
     return s, couplings
 
@@ -35,7 +43,9 @@ def backward(
     parts = votes.new_empty(count, *weight.shape)
     with launching_on(votes.device):
         kernels.logit_gradient[(tiles(R, tile["BR"]) * N,)](
-            votes, couplings, grad_s, grad_c, grad_logits, R, *votes.stride(), N, M, D, **tile
+            *(votes, couplings, grad_s, grad_c, grad_logits, R, *votes.stride(), N, M, D),
+            **tile,
+            **LAUNCH_OPTIONS,
         )
         kernels.gradients[(programs * count,)](
             *(votes, weight.contiguous(), couplings, grad_s, grad_logits, grad_votes, parts),
@@ -44,6 +54,7 @@ def backward(
             BM=block_for(M, SHORTEST_DOT),
             BQ=BQ,
             num_stages=2,
+            **LAUNCH_OPTIONS,
         )
     return grad_votes, parts.sum(0)
 

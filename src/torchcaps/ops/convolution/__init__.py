@@ -7,9 +7,9 @@ from torchcaps._native import kernels
 from torchcaps.ops.backends import Backend, cpu_accepts
 from torchcaps.ops.convolution import cpu, reference
 from torchcaps.ops.convolution.reference import Activation, Padding
-from torchcaps.ops.precision import product_dtype
+from torchcaps.ops.precision import cpu_supports, product_dtype
 
-_HAS_MATRIX_UNIT = torch.cpu._is_amx_tile_supported()
+_HAS_MATRIX_UNIT = cpu_supports("amx_tile")
 
 
 def convolve(

@@ -8,7 +8,14 @@ from kernel to kernel in a scratch buffer.
 from torch import Tensor
 
 from torchcaps.ops.dynamic import triton_kernels as kernels
-from torchcaps.ops.dynamic.triton_tiles import SHORTEST_DOT, block_for, launching_on, split, tiles
+from torchcaps.ops.dynamic.triton_tiles import (
+    LAUNCH_OPTIONS,
+    SHORTEST_DOT,
+    block_for,
+    launching_on,
+    split,
+    tiles,
+)
 
 
 def forward(
@@ -121,6 +128,7 @@ class _Passes:
             **self.sum_tile,
             ADD=add,
             num_stages=2,
+            **LAUNCH_OPTIONS,
         )
 
     def couple(
@@ -141,6 +149,7 @@ class _Passes:
             BK=BK,
             LEAKY=self.leaky,
             num_stages=2,
+            **LAUNCH_OPTIONS,
         )
 
     def squash(
@@ -152,21 +161,14 @@ class _Passes:
         out: Tensor | None,
     ) -> None:
         kernels.squash[self.row_grid](
-            parts,
-            bias,
-            earlier,
-            s,
-            out,
-            len(parts),
-            self.B * self.J,
-            self.J,
-            self.D,
+            *(parts, bias, earlier, s, out, len(parts), self.B * self.J, self.J, self.D),
             **self.row_tile,
+            **LAUNCH_OPTIONS,
         )
 
     def squash_backward(self, parts: Tensor, s: Tensor, grad_s: Tensor) -> None:
         kernels.squash_backward[self.row_grid](
-            parts, s, grad_s, len(parts), self.B * self.J, self.D, **self.row_tile
+            parts, s, grad_s, len(parts), self.B * self.J, self.D, **self.row_tile, **LAUNCH_OPTIONS
         )
 
     def input_gradient(self, terms: tuple[Tensor | None, ...], out: Tensor, *, add: bool) -> None:
@@ -177,6 +179,7 @@ class _Passes:
             BQ=64,
             ADD=add,
             num_stages=2,
+            **LAUNCH_OPTIONS,
         )
 
     def weight_gradient(self, terms: tuple[Tensor | None, ...], out: Tensor, *, add: bool) -> None:
@@ -188,4 +191,5 @@ class _Passes:
             **self.weight_tile,
             ADD=add,
             num_stages=2,
+            **LAUNCH_OPTIONS,
         )

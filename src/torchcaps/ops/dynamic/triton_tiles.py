@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+# Triton 3.9 stops fusing multiplies with adds unless it is asked to.
+LAUNCH_OPTIONS = {"enable_fp_fusion": True}
 SHORTEST_DOT = 16  # tl.dot takes no shorter sum.
 # About four for each multiprocessor of the largest cards. A constant cuts every sum in the same
 # places on all of them.

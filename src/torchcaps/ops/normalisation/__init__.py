@@ -1,17 +1,21 @@
 """Batch norm followed by ReLU. The reference is torch's own module."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor, nn
 
 from torchcaps.ops.backends import Backend, cpu_accepts
 from torchcaps.ops.normalisation import cpu
 
+_BATCH_NORMS = {3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 
 def batch_norm_relu(x: Tensor, norm: nn.Module, *, backend: Backend = "auto") -> Tensor:
-    """`norm(x).relu()` for x [B, C, H, W], with the same effect on the running statistics."""
+    """`norm(x).relu()` for x [B, C, *size], with the same effect on the running statistics."""
     count = x.numel() // x.shape[1]
-    # Anything that a user has put in its place, such as SyncBatchNorm, must run itself.
-    if type(norm) is not nn.BatchNorm2d or count < 2 or norm.momentum is None:
+    if not _is_plain(norm, x) or count < 2 or norm.momentum is None:
         return norm(x).relu()
     mean, variance, seen = norm.running_mean, norm.running_var, norm.num_batches_tracked
     if mean is None or variance is None or seen is None or not norm.affine:
@@ -27,3 +31,16 @@ def batch_norm_relu(x: Tensor, norm: nn.Module, *, backend: Backend = "auto") ->
         variance.lerp_((used[1] * (count / (count - 1))).to(variance.dtype), norm.momentum)
         seen.add_(1)
     return y.movedim(-1, 1)
+
+
+def _is_plain(norm: nn.Module, x: Tensor) -> TypeGuard[nn.modules.batchnorm._BatchNorm]:
+    """Whether calling `norm` would run torch's batch norm and nothing else.
+
+    Pruning is a hook, and a parametrisation or SyncBatchNorm is another type.
+    """
+    if type(norm) is not _BATCH_NORMS.get(x.dim()) or "forward" in norm.__dict__:
+        return False
+    return not any(
+        getattr(norm, hooks) or getattr(nn.modules.module, f"_global{hooks}", None)
+        for hooks in _HOOKS
+    )
