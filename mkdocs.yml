@@ -16,6 +16,7 @@ nav:
       - Which model should I use?: choosing.md
       - Your own data: your-data.md
       - Training: training.md
+      - Your own network or routing: extending.md
       - Analysis: analysis.md
       - Layers: layers.md
       - GPUs: gpu.md
@@ -23,6 +24,7 @@ nav:
   - Reference:
       - Commands: commands.md
       - Models: models.md
+      - Recipes: recipes.md
       - API: api.md
   - Background:
       - Results: results.md

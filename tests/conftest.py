@@ -1,13 +1,32 @@
+import signal
+
 import pytest
 import torch
 
 from torchcaps._native import kernels, use_instruction_set
 from torchcaps._native.library import INSTRUCTION_SETS
+from torchcaps.models import registry
+from torchcaps.nn.routing import registry as routings
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """A shell makes a command that it starts in the background ignore SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
+def _own_registries(monkeypatch):
+    """What a test registers is gone after it."""
+    monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))
+    monkeypatch.setattr(routings, "_routings", dict(routings._routings))
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -37,3 +37,9 @@ def test_the_head_on_a_pretrained_resnet(accuracy_of):
     except OSError as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
     assert accuracy_of("resnet_head.py", "--images", "128", "--epochs", "10") > 0.5
+
+
+def test_the_manual_shows_the_example_of_an_own_network_as_it_is():
+    root = EXAMPLES.parent
+    code = (root / "examples/own_network.py").read_text(encoding="utf-8").split("\n", 2)[2]
+    assert code in (root / "docs/extending.md").read_text(encoding="utf-8")

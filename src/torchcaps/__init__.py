@@ -8,7 +8,8 @@ from torchcaps.errors import TorchcapsError, TorchcapsWarning
 if TYPE_CHECKING:
     from torchcaps import nn, ops
     from torchcaps.checkpoint import load, save
-    from torchcaps.models import capsule_loss, create_model
+    from torchcaps.models import capsule_loss, create_model, register_model
+    from torchcaps.nn import register_routing
 
 # Resolved on first use, so that `torchcaps --help` does not pay for importing torch.
 _SUBMODULES = (
@@ -26,6 +27,8 @@ _FUNCTIONS = {
     "capsule_loss": "models",
     "create_model": "models",
     "load": "checkpoint",
+    "register_model": "models",
+    "register_routing": "nn",
     "save": "checkpoint",
 }
 
@@ -37,6 +40,8 @@ __all__ = [
     "load",
     "nn",
     "ops",
+    "register_model",
+    "register_routing",
     "save",
 ]
 

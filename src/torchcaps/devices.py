@@ -1,6 +1,7 @@
 """Choosing a device, and copying to it."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -37,6 +38,14 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def fork_rng(device: torch.device) -> AbstractContextManager[None]:
     """A context after which the caller's random state is as it was."""
-    if device.type == "cpu":
+    if device.type in ("cpu", "meta"):
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
+@contextmanager
+def host_by_default() -> Iterator[None]:
+    """Sets aside a caller's `torch.set_default_device`: data and seeds are handled on the CPU."""
+    # The context slows every torch call a little, so it is entered only when it is needed.
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield

@@ -49,7 +49,7 @@ def checked(name: str, kind: Any, value: Any, **bounds: float) -> Any:
     """The value as the plain type that `kind` names. A type that is not plain passes unchecked."""
     origin, members = get_origin(kind) or kind, get_args(kind)
     if origin is Annotated:
-        given = dict(each for each in members[1:] if isinstance(each, tuple))
+        given: dict[str, float] = dict(each for each in members[1:] if isinstance(each, tuple))
         return checked(name, members[0], value, **(given | bounds))
     if origin in (Union, UnionType):
         return _first_fitting(name, members, value, bounds)
@@ -70,6 +70,12 @@ def checked(name: str, kind: Any, value: Any, **bounds: float) -> Any:
     if not valid:
         raise TorchcapsError(f"{name}: expected {expected}, received {value!r}")
     return value
+
+
+def is_text(kind: Any) -> bool:
+    """Whether every value of the type is a string."""
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    return kind is str or (bool(choices) and all(isinstance(each, str) for each in choices))
 
 
 def _first_fitting(name: str, kinds: Sequence[Any], value: Any, bounds: dict[str, float]) -> Any:

@@ -10,6 +10,7 @@ SMALL = {
     "capsnet": DECODER | {"bias": True, "leaky": True},
     "ar-capsnet": DECODER | {"depth": 2, "dropout": 0.0},
     "ar-capsnet-small": DECODER | {"dropout": 0.0},
+    "efficient-capsnet": DECODER | {"momentum": 1.0},
     "cnn": {"hidden": 8, "dropout": 0.0},
 }
 

@@ -17,6 +17,7 @@ WIDE = {
     "capsnet": {"stem_channels": 96, "channels": 12},
     "ar-capsnet": {},
     "ar-capsnet-small": {"stem_channels": 32},
+    "efficient-capsnet": {"stem_channels": 16},
     "cnn": {},
 }
 capsule_models = pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])

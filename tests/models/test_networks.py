@@ -4,8 +4,10 @@ from support.networks import narrow
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from torchcaps import TorchcapsError, capsule_loss, create_model
+from torchcaps import TorchcapsError, capsule_loss, create_model, ops
 from torchcaps.models import list_models
+from torchcaps.models.loss import shrink
+from torchcaps.nn import list_routings
 
 every_model = pytest.mark.parametrize("name", list_models())
 capsule_models = pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])
@@ -22,6 +24,10 @@ def test_the_networks_have_the_papers_parameters():
     assert count("ar-capsnet") == 5_312_528
     assert count("ar-capsnet", (1, 40, 40), capsule_size=16) == 3_500_832
     assert count("ar-capsnet", (3, 32, 32), depth=4) == 9_566_336
+    assert count("efficient-capsnet", decoder=False) == 161_824
+    assert count("efficient-capsnet") == 161_824 + 1_411_344
+    assert count("efficient-capsnet", (1, 36, 36), decoder=False) == 154_656
+    assert count("efficient-capsnet", (1, 36, 36)) == 154_656 + 1_936_144
 
 
 def test_the_small_network_stays_small():
@@ -57,7 +63,9 @@ def test_blank_images_and_empty_batches_give_finite_gradients(name, batch):
 
 
 @every_model
-@pytest.mark.parametrize("shape", [(3, 40, 24), (1, 16, 16), (2, 1, 5)])
+@pytest.mark.parametrize(
+    "shape", [(3, 40, 24), (1, 16, 16), (2, 1, 5), (2, 70), (1, 3), (1, 6, 9, 7)]
+)
 def test_any_input_shape_works(name, shape):
     options = {} if name == "cnn" else {"capsule_size": 12}
     model, images, labels = (
@@ -97,7 +105,9 @@ def test_a_score_is_a_capsules_length():
     assert_close(out.scores, out.capsules.norm(dim=2) / 32**0.5)
 
 
-@pytest.mark.parametrize(("name", "growth"), [("capsnet", 0.392), ("ar-capsnet", 0.3)])
+@pytest.mark.parametrize(
+    ("name", "growth"), [("capsnet", 0.392), ("efficient-capsnet", 0.392), ("ar-capsnet", 0.3)]
+)
 def test_a_reconstruction_off_by_one_everywhere(name, growth):
     images, labels = torch.rand(3, 1, 28, 28), torch.arange(3)
     out = narrow(name)(images)
@@ -164,7 +174,7 @@ def test_a_trace_shows_the_same_forward_pass(name):
     model, images = narrow(name).eval(), torch.rand(2, 1, 28, 28)
     trace = model.trace(images)
     assert_close(trace.output.scores, model(images).scores)
-    assert len(trace.couplings) == {"capsnet": 1, "cnn": 0}.get(name, 3)
+    assert len(trace.couplings) == {"capsnet": 1, "efficient-capsnet": 1, "cnn": 0}.get(name, 3)
     if name.startswith("ar-"):
         assert_close(trace.features.tanh(), trace.output.capsules)
 
@@ -182,13 +192,44 @@ def test_bytes_and_other_shapes_are_named(name):
     [
         ("capsule", {}, "unknown model 'capsule': expected one of capsnet"),
         ("capsnet", {"depth": 2}, "capsnet has no option 'depth'"),
-        ("capsnet", {"iterations": 0}, "iterations: expected a whole number of at least 1"),
+        ("capsnet", {"iterations": 0}, "iterations: expected a whole number that is at least 1"),
         ("capsnet", {"leaky": "no"}, "leaky: expected true or false, received 'no'"),
         ("capsnet", {"crop": 14}, "crop: 14 at each edge leaves nothing of 28×28"),
-        ("capsnet", {"input_shape": (28, 28)}, "input_shape: expected 3 whole numbers"),
+        ("capsnet", {"input_shape": (28,)}, "input_shape: expected the channels and 1, 2 or 3"),
+        ("capsnet", {"routing": "nothing"}, "unknown routing 'nothing'"),
+        ("capsnet", {"routing": "em", "leaky": True}, "'em' has no option 'leaky'"),
+        ("capsnet", {"routing": "self-routing", "iterations": 3}, "has no option 'iterations'"),
+        ("capsnet", {"channels": 100_000}, "with channels=100000 it would have more than"),
+        ("capsnet", {"stem_channels": 10**18}, "with stem_channels=1000000000000000000 it"),
+        ("capsnet", {"stem_padding": (10**6, 10**6)}, r"with stem_padding=\(1000000, 1000000\)"),
+        ("capsnet", {"iterations": 10**6}, "iterations: expected .* at most 1000"),
+        ("ar-capsnet", {"depth": 10**6}, "with depth=1000000 it would have more than"),
+        ("cnn", {"hidden": 10**30}, "with hidden=10+ it would have more"),
         ("ar-capsnet", {"dropout": 1.5}, "dropout: expected at least 0 and below 1"),
     ],
 )
 def test_a_wrong_option_is_named(name, options, message):
     with pytest.raises(TorchcapsError, match=message):
         create_model(name, **options)
+
+
+@pytest.mark.parametrize("size", [(7, 14), (5, 11), (28, 3), (30, 28)])
+def test_shrinking_is_adaptive_average_pooling(size):
+    images = torch.rand(2, 3, 28, 28)
+    assert_close(shrink(images, size), torch.nn.functional.adaptive_avg_pool2d(images, size))
+
+
+@pytest.mark.parametrize("routing", list_routings())
+def test_capsnet_takes_each_routing_with_its_papers_loss(routing):
+    model = narrow("capsnet", routing=routing)
+    images, labels = torch.rand(3, 1, 28, 28), torch.arange(3)
+    out = model(images)
+    expected = {
+        "self-routing": lambda: -out.scores.diagonal().log().mean(),
+        "inverted-dot": lambda: -out.scores.diagonal().log().mean(),
+        "em": lambda: ops.spread_loss(out.scores, labels, 0.9),
+    }.get(routing, lambda: ops.margin_loss(out.scores, labels))()
+    assert_close(capsule_loss(out, images, labels), expected)
+    assert capsule_loss(model(images, labels), images, labels) > expected
+    assert model.trace(images).couplings[0].shape[1:] == (3, 6, 6, 2, 10)
+    assert model.config.iterations == {"dynamic": 3, "em": 3, "inverted-dot": 2}.get(routing)

@@ -13,6 +13,7 @@ NARROW = {
         "depth": 2,
         **_DECODER,
     },
+    "efficient-capsnet": {"stem_channels": 4, "channels": 4, **_DECODER},
     "cnn": {"stem_channels": 4, "hidden": 16},
 }
 

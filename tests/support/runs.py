@@ -21,6 +21,7 @@ TINY = {
     "capsnet": {"stem_channels": 4, **_CAPSULES},
     "ar-capsnet": {"stem_channels": 4, **_CAPSULES},
     "ar-capsnet-small": {"stem_channels": 4, **_CAPSULES},
+    "efficient-capsnet": {**_CAPSULES, "stem_channels": 4, "channels": 4, "momentum": 0.1},
     "cnn": {"stem_channels": 2, "hidden": 16},
 }
 MODELS = list(TINY)
@@ -83,10 +84,10 @@ def before_step(patch, number, action):
     """Has `action(learner)` run just before the step of this number, counted from 0."""
     real = Learner.step
 
-    def step(learner, batch, step, rate):
+    def step(learner, batch, step, *rest):
         if step == number:
             action(learner)
-        return real(learner, batch, step, rate)
+        return real(learner, batch, step, *rest)
 
     patch(Learner, "step", step)
 

@@ -17,9 +17,9 @@ EIGHT_STEPS = {"epochs": None, "minutes": 8 / 60}
 def rates(monkeypatch):
     seen, real = [], Learner.step
 
-    def step(learner, batch, step, rate):
+    def step(learner, batch, step, rate, done):
         seen.append(rate)
-        return real(learner, batch, step, rate)
+        return real(learner, batch, step, rate, done)
 
     monkeypatch.setattr(Learner, "step", step)
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: float(len(seen))))

@@ -86,8 +86,8 @@ def test_the_folder_resumes_from_every_moment(overwrite, whole, tmp_path, monkey
         patch.setattr(Path, "replace", copying_first(Path.replace))
         patch.setattr(Path, "unlink", copying_first(Path.unlink))
         train_tiny(run, overwrite=overwrite, checkpoint_seconds=0)
-    assert len(moments) > 15
-    for moment in moments[:7] if overwrite else moments:
+    assert len(moments) > 12
+    for moment in moments:
         if (moment / "model.safetensors").exists():
             load(moment)
         train_tiny(moment, resume=True, overwrite=overwrite)
@@ -196,7 +196,7 @@ def test_a_truncated_checkpoint_is_an_error_and_not_a_fresh_start(name, tmp_path
 def test_a_run_keeps_its_recipe_when_the_shipped_one_changes(tmp_path, monkeypatch):
     whole = train_tiny(tmp_path / "whole", recipe="default").path
     stop_at(1, tmp_path / "run", recipe="default")
-    monkeypatch.setattr(recipe_files, "_shipped", lambda _: {"base": "none", "validation": 0.5})
+    monkeypatch.setattr(recipe_files, "_shipped", lambda *_: {"base": "none", "validation": 0.5})
     train_tiny(tmp_path / "run", recipe="default", resume=True)
     assert_same_weights(tmp_path / "run", whole)
 

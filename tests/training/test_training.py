@@ -26,7 +26,7 @@ def test_each_network_learns_and_its_run_describes_itself(model, tmp_path):
     assert lines[-1]["train_loss"] < lines[0]["train_loss"]
     assert all(0 < line["step_seconds"] < line["seconds"] for line in lines)
     visible = {path.name for path in tmp_path.iterdir()} - {".lock"}
-    assert visible == {"run.json", "model.safetensors", "metrics.jsonl"}
+    assert visible == {"run.json", "model.safetensors", "metrics.jsonl", "digests.safetensors"}
 
 
 def test_the_seed_alone_decides_and_the_callers_random_state_stays(tmp_path):

@@ -1,4 +1,4 @@
-"""Locking and deleting run folders."""
+"""Locking, replacing and deleting run folders."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from torchcaps.checkpoint import layout
 from torchcaps.errors import TorchcapsError
 
 # The record comes last: while any other file is left, the folder is still known as a run.
-_OWN_FILES = (layout.STATE, layout.WEIGHTS, layout.METRICS, layout.RECORD)
+_OWN_FILES = (layout.STATE, layout.WEIGHTS, layout.METRICS, layout.DIGESTS, layout.RECORD)
 
 
 @contextmanager
@@ -65,3 +65,31 @@ def remove(folder: Path, *names: str) -> None:
     for name in names or _OWN_FILES:
         with files.writing(folder / name):
             (folder / name).unlink(missing_ok=True)
+
+
+def remove_report(folder: Path) -> None:
+    """Deletes the report of a run that is being replaced, but no other page of that name."""
+    path = folder / layout.REPORT
+    page = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
+    if b" report</title>" in page and b"torchcaps" in page:
+        remove(folder, layout.REPORT)
+
+
+def staging(folder: Path) -> Path:
+    """Where a run that is to replace the one in `folder` lives until it has weights."""
+    return folder / ".replacement"
+
+
+def discard_staged(folder: Path) -> None:
+    shutil.rmtree(staging(folder), ignore_errors=True)
+
+
+def adopt_staged(folder: Path) -> None:
+    """Replaces the run by the staged one. At no moment does a record meet another run's weights."""
+    remove_report(folder)
+    remove(folder, *_OWN_FILES[:-1])
+    for name in reversed(_OWN_FILES):
+        if (staging(folder) / name).exists():
+            with files.writing(folder / name):
+                (staging(folder) / name).replace(folder / name)
+    discard_staged(folder)

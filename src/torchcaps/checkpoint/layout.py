@@ -18,6 +18,8 @@ RECORD = "run.json"
 WEIGHTS = "model.safetensors"
 METRICS = "metrics.jsonl"
 STATE = "resume.safetensors"
+DIGESTS = "digests.safetensors"
+REPORT = "report.html"
 
 # One key, because safetensors orders several at random and equal runs should be equal files.
 _NOTES = "torchcaps"
@@ -25,7 +27,12 @@ _NOTES = "torchcaps"
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
     """Writes tensors, with JSON `notes` in the file's header."""
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    plain, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if storage in storages else tensor  # As for tied weights.
+        storages.add(storage)
     header = json.dumps({"format_version": FORMAT_VERSION, **notes})
     with replacing(path) as temporary:
         save_file(plain, temporary, {_NOTES: header})

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchcaps import files
 from torchcaps.checkpoint import layout
-from torchcaps.checkpoint.folder import holds_run, locked, remove
+from torchcaps.checkpoint.fidelity import difference_in_outputs
+from torchcaps.checkpoint.folder import holds_run, locked, remove, remove_report
 from torchcaps.checkpoint.record import Run, read_record, record_text
 from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier, create_model
+from torchcaps.models.registry import model_entry
 from torchcaps.nn import set_backend
 from torchcaps.ops.backends import Backend
 
@@ -68,6 +71,9 @@ def save(model: nn.Module, folder: files.PathLike, *, overwrite: bool = False) -
         folder: Made if it does not exist.
         overwrite: Whether to replace a run that is there. Other files are never touched.
 
+    Raises:
+        TorchcapsError: The model was edited, so that what loads would compute something else.
+
     Examples:
         >>> import tempfile
         >>> model = create_model("cnn", num_classes=2)
@@ -79,10 +85,7 @@ def save(model: nn.Module, folder: files.PathLike, *, overwrite: bool = False) -
     """
     inner, path = _unwrapped(model), Path(folder)
     text, weights = record_text(inner, {}), inner.state_dict()
-    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        fresh = create_model(inner.name, **vars(inner.config))
-    if difference := _difference(fresh.state_dict(), weights):
-        raise TorchcapsError(f"the model's layers were changed, so it would not load: {difference}")
+    check_reloads(inner)
     holds_run(path)
     with locked(path):
         if not holds_run(path):
@@ -93,21 +96,53 @@ def save(model: nn.Module, folder: files.PathLike, *, overwrite: bool = False) -
         with files.replacing(path / layout.RECORD) as record:
             record.write_text(text, encoding="utf-8")
             layout.write_tensors(path / layout.WEIGHTS, weights, {})
-        remove(path, layout.STATE, layout.METRICS)
+        remove(path, layout.STATE, layout.METRICS, layout.DIGESTS)
+        remove_report(path)
+
+
+def check_reloads(model: Classifier) -> None:
+    """Raises unless the model's name, options and weights are enough to make it again."""
+    rebuilt = rebuild(model)
+    if not (difference := _difference(rebuilt.state_dict(), model.state_dict())):
+        rebuilt.load_state_dict(model.state_dict())
+        difference = difference_in_outputs(model, rebuilt)
+    if difference:
+        raise TorchcapsError(
+            f"this {model.name} would not load as it is: {difference}. A run holds only a model's "
+            "name, options and state_dict. Give the change as an option of create_model, or make "
+            "it inside a function under torchcaps.register_model."
+        )
+
+
+def rebuild(model: Classifier, seed: int = 0) -> Classifier:
+    """The same network with fresh weights, on the CPU."""
+    return _create(model.name, vars(model.config), model, model.preprocess, seed)
 
 
 def build(record: Run) -> Classifier:
-    """A run's model with fresh weights, leaving the caller's random state as it was."""
+    """A run's model with fresh weights."""
     try:
-        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-            model = create_model(record.model, **record.options)
+        model_entry(record.model)
+    except TorchcapsError as error:
+        raise TorchcapsError(
+            f"{record.path} needs a newer torchcaps or code of your own: {error}"
+        ) from error
+    try:
+        return _create(record.model, record.options, record, record.preprocessing, 0)
     except (TorchcapsError, TypeError, RuntimeError) as error:
         raise TorchcapsError(
             f"{record.path / layout.RECORD} is damaged or needs a newer torchcaps: {error}"
         ) from error
-    model.class_names = list(record.class_names)
-    model.preprocess = record.preprocessing
-    model.multi_label = record.multi_label
+
+
+def _create(
+    name: str, options: Mapping[str, Any], like: Run | Classifier, preprocess: Any, seed: int
+) -> Classifier:
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = create_model(name, **options)
+    model.class_names, model.multi_label = list(like.class_names), like.multi_label
+    model.preprocess = preprocess
     return model
 
 
@@ -132,5 +167,8 @@ def _unwrapped(model: nn.Module) -> Classifier:
     while not isinstance(inner, Classifier):
         inner = getattr(inner, "_orig_mod", None) or getattr(inner, "module", None)
         if inner is None:
-            raise TypeError(f"model: expected one from create_model, received {type(model)}")
+            raise TypeError(
+                f"model: expected one from create_model, received {type(model)}. "
+                "A module of your own needs torchcaps.register_model."
+            )
     return inner

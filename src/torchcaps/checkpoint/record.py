@@ -42,6 +42,10 @@ class Run:
     training: dict[str, Any]
     metrics: tuple[dict[str, Any], ...] = ()
 
+    def __fspath__(self) -> str:
+        """Lets a run stand wherever its folder does."""
+        return str(self.path)
+
 
 def read_run(run: files.PathLike) -> Run:
     """Reads a run's record and the metrics of its epochs, also while it trains.

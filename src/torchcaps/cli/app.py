@@ -1,9 +1,12 @@
 """The commands, and how their failures reach the user."""
 
+import inspect
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -16,8 +19,18 @@ from torchcaps.cli.report import report
 from torchcaps.cli.terminal import messages_shown, tell
 from torchcaps.cli.train import train
 from torchcaps.errors import TorchcapsError
+from torchcaps.plugins import import_plugin
 
 _COMMANDS: Sequence[Callable[..., None]] = (train, evaluate, predict, report, export, info)
+_IMPORTS = Annotated[
+    tuple[str, ...],
+    Parameter(
+        name="--import",
+        help="A Python file or module that registers your own networks or routings. Repeatable.",
+        show_default=False,
+        json_list=False,
+    ),
+]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         result_action="return_value",
     )
     for place, command in enumerate(_COMMANDS):
-        app.command(command, sort_key=place)
+        app.command(_with_imports(command), sort_key=place)
     try:
         with messages_shown():
             app(arguments, exit_on_error=False, print_error=False)
@@ -58,6 +71,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _with_imports(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with the flag `--import`."""
+
+    @wraps(command)
+    def run(*arguments: Any, imports: Sequence[str] = (), **flags: Any) -> None:
+        for target in imports:
+            import_plugin(target)
+        command(*arguments, **flags)
+
+    usual = inspect.signature(command)
+    flag = inspect.Parameter(
+        "imports", inspect.Parameter.KEYWORD_ONLY, default=(), annotation=_IMPORTS
+    )
+    run.__signature__ = usual.replace(parameters=[*usual.parameters.values(), flag])  # type: ignore[attr-defined]
+    run.__annotations__ = command.__annotations__ | {"imports": _IMPORTS}
+    return run
 
 
 def _is_out_of_memory(error: Exception) -> bool:

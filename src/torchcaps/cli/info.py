@@ -6,7 +6,7 @@ from torchcaps.cli.terminal import show
 
 
 def info(*, json: bool = False) -> None:
-    """Show versions, the device, the back ends, and why any is missing.
+    """Show versions, the device, the models, the routings and the back ends.
 
     Args:
         json: Print one JSON object.
@@ -19,7 +19,7 @@ def info(*, json: bool = False) -> None:
         return
     backends = facts.pop("backends")
     for name, value in facts.items():
-        show(f"{name}: {value}")
+        show(f"{name}: {', '.join(value) if isinstance(value, list) else value}")
     show("back ends:")
     for name, backend in backends.items():
         state = "available" if backend["available"] else f"not available: {backend['reason']}"

@@ -27,18 +27,24 @@ def train(
     init: Path | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    tensorboard: bool = False,
     recipe: Annotated[str, _RECIPE] = "default",
     epochs: Annotated[int | None, _RECIPE] = None,
     minutes: Annotated[float | None, _RECIPE] = None,
     batch_size: Annotated[int | None, _RECIPE] = None,
     learning_rate: Annotated[float | None, _RECIPE, Parameter(alias="--lr")] = None,
+    patience: Annotated[int | None, _RECIPE] = None,
     settings: Annotated[tuple[str, ...], _RECIPE, _PAIRS, Parameter(name="--set")] = (),
     option: Annotated[tuple[str, ...], _RECIPE, _PAIRS] = (),
     image_size: Annotated[str | None, _DATA] = None,
-    fit: Annotated[Literal["stretch", "crop", "pad"] | None, _DATA] = None,
+    fit: Annotated[Literal["stretch", "crop", "pad", "content"] | None, _DATA] = None,
     pixel_range: Annotated[tuple[float, float] | None, _DATA] = None,
     channels_last: Annotated[bool | None, _DATA, Parameter(negative="--channels-first")] = None,
     label_column: Annotated[str | None, _DATA] = None,
+    split_column: Annotated[str | None, _DATA] = None,
+    group_column: Annotated[str | None, _DATA] = None,
+    group_folders: Annotated[bool, _DATA] = False,
+    skip_damaged: Annotated[bool, _DATA] = False,
     multi_label: Annotated[bool | None, _DATA, Parameter(negative="--single-label")] = None,
     device: Annotated[str, _MACHINE] = "auto",
     precision: Annotated[str, _MACHINE] = "auto",
@@ -49,25 +55,32 @@ def train(
 
     Args:
         out: The run folder.
-        model: capsnet (the default), ar-capsnet, ar-capsnet-small or cnn.
+        model: A network's name, of those that `torchcaps info` lists. By default capsnet.
         data: A file or folder; mnist-sample, mnist, fashion-mnist or cifar10; or multimnist or
             generated-affnist, each with an optional :SOURCE of its digits.
         seed: Decides the first weights, the validation split and every later draw.
         init: A run to take the weights from; the data may have other classes.
         resume: Continue the run in --out. Repeat the rest of the command as it was.
-        overwrite: Replace the run in --out.
+        overwrite: Replace the run in --out, once the new one has weights.
+        tensorboard: Log each epoch for TensorBoard, in the run's folder tensorboard.
         recipe: default, long, digits, photos, paper or a TOML file.
         epochs: In place of the recipe's.
         minutes: Train for this long, in place of a number of epochs.
         batch_size: In place of the recipe's; over all processes together.
         learning_rate: In place of the recipe's.
+        patience: Stop once this many epochs in a row have not improved on validation.
         settings: Any key of the recipe, as KEY=VALUE: --set augmentation.flip=true. Repeatable.
         option: An option of the model, as KEY=VALUE: --option iterations=1. Repeatable.
         image_size: A side, or HEIGHTxWIDTH. By default the images' own, up to 224.
-        fit: How images of other proportions are resized. By default stretch.
+        fit: How images of other proportions are resized. By default stretch; content finds the
+            ink and centres it, as in MNIST.
         pixel_range: The raw values of black and white in arrays. By default measured.
         channels_last: The layout of arrays whose shape leaves it open.
         label_column: The heading of a table's labels.
+        split_column: The heading of a table's splits, or of a flag that marks validation rows.
+        group_column: The heading of a table's patients or objects. None lies in two splits.
+        group_folders: Likewise for folders CLASS/PATIENT/.
+        skip_damaged: Go on without pictures that cannot be read.
         multi_label: Whether an image has any number of labels. By default the labels decide.
         device: cpu, cuda, cuda:1, mps and so on.
         precision: float32, bfloat16 or float16.
@@ -80,6 +93,10 @@ def train(
         "pixel_range": pixel_range,
         "channels_last": channels_last,
         "label_column": label_column,
+        "split_column": split_column,
+        "group_column": group_column,
+        "group_folders": group_folders or None,
+        "skip_damaged": skip_damaged or None,
         "multi_label": multi_label,
     }
     with _stopping_politely(out):
@@ -96,7 +113,7 @@ def train(
             batch_size=batch_size,
             learning_rate=learning_rate,
             settings=values.assignments("--set", settings),
-            options=values.assignments("--option", option),
+            options=values.model_options(model, "--option", option),
             data_options={key: value for key, value in data_options.items() if value is not None},
             seed=seed,
             init=init,
@@ -106,6 +123,8 @@ def train(
             precision=precision,
             backend=backend,
             checkpoint_seconds=checkpoint_seconds,
+            patience=patience,
+            callbacks=[training.TensorBoard()] if tensorboard else [],
         )
     if not is_later_process():
         kept = run.training["kept_epoch"]

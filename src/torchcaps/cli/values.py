@@ -2,21 +2,32 @@
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torchcaps.errors import TorchcapsError
+from torchcaps.settings import is_text
 
 
-def assignments(flag: str, given: Sequence[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs. A value is read as TOML if it is TOML, else as text."""
+def assignments(flag: str, given: Sequence[str], text_keys: Container[str] = ()) -> dict[str, Any]:
+    """`KEY=VALUE` pairs. A value is read as TOML if it is TOML and its key takes no text."""
     values = {}
     for pair in given:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not key or not equals:
             raise TorchcapsError(f"{flag}: expected KEY=VALUE, received {pair!r}")
-        values[key.replace("-", "_")] = _value(text)
+        key, value = key.replace("-", "_"), _value(text)
+        values[key] = text if key in text_keys and not isinstance(value, str) else value
     return values
+
+
+def model_options(model: str | None, flag: str, given: Sequence[str]) -> dict[str, Any]:
+    """`assignments` for a model's options, of which one that is text may be `none` or `007`."""
+    from torchcaps.models import list_models
+    from torchcaps.models.registry import model_entry
+
+    kinds = model_entry(model).options if model and model in list_models() else {}
+    return assignments(flag, given, [name for name, kind in kinds.items() if is_text(kind)])
 
 
 def _value(text: str) -> Any:

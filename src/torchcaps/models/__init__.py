@@ -1,8 +1,23 @@
-"""The networks, their factory and their loss."""
+"""The networks, their registry and their loss."""
+
+import pkgutil
+from importlib import import_module
 
 from torchcaps.models.base import Classifier
 from torchcaps.models.loss import capsule_loss
 from torchcaps.models.output import Output, Trace
-from torchcaps.models.registry import create_model, list_models
+from torchcaps.models.registry import create_model, list_models, register_model
 
-__all__ = ["Classifier", "Output", "Trace", "capsule_loss", "create_model", "list_models"]
+# Each network's file registers it. The default one leads the list.
+for _file in ("capsnet", *(found.name for found in pkgutil.iter_modules(__path__))):
+    import_module(f"{__name__}.{_file}")
+
+__all__ = [
+    "Classifier",
+    "Output",
+    "Trace",
+    "capsule_loss",
+    "create_model",
+    "list_models",
+    "register_model",
+]

@@ -1,59 +1,69 @@
 """AR CapsNet: Choi, Seo, Im and Kang, "Attention Routing Between Capsules" (arXiv 1907.01750)."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor, nn
 
 from torchcaps.models import adaptation
-from torchcaps.models.base import CapsuleClassifier
-from torchcaps.models.config import Config
-from torchcaps.models.output import Trace
+from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
+from torchcaps.models.output import Output, Trace
+from torchcaps.models.registry import register_model
 from torchcaps.nn import (
     CapsuleActivation,
     ConvAttentionCapsules,
     FullAttentionCapsules,
-    MaskedDecoder,
     PrimaryCapsules,
 )
 from torchcaps.nn.convolution import Convolution, NormalisedConvolution
 from torchcaps.nn.window import Window
+from torchcaps.settings import Amount, Count, CountOrZero
 
-_MAX_POSITIONS = 40 * 40  # The paper's largest input.
 MAX_CLASS_WEIGHTS = 12_000_000
+
+_RECIPES = {
+    "default": {"batch_size": 64, "learning_rate": 1e-3, "options": {"dropout": 0.1}},
+    # In runs of a minute on MNIST and Fashion-MNIST, Muon beat Adam on held-out images.
+    "long": {"optimizer": "muon", "learning_rate": 2.5e-3, "weight_decay": 0.1},
+    # On CIFAR-10's held-out images, the larger batch costs no accuracy.
+    "photos": {"learning_rate": 4e-3, "batch_size": 128, "min_steps": 300},
+    # Without the paper's optional augmentation.
+    "paper": {
+        "epochs": 20,
+        "batch_size": 100,
+        "optimizer": "rmsprop",
+        "beta2": 0.9,
+        "schedule": "inverse-time",
+        "decay_steps": 10_000,
+        "min_learning_rate": 0.0,
+        "halve_after_epoch": 50,
+        "validation_limit": 1_000_000_000,
+        "augmentation": {"shift": 0},
+        "options": {"dropout": 0.5},
+    },
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ARCapsNetConfig(Config):
+class ARCapsNetConfig(CapsuleConfig):
     """The options of `ar-capsnet`; docs/models.md describes each."""
 
-    stem_channels: int = 64
-    stem_stride: int | None = None
-    channels: int = 8
-    primary_size: int = 16
-    depth: int = field(default=1, metadata={"minimum": 0})
-    capsule_size: int = 32
-    dropout: float = 0.5
-    decoder: bool = True
-    decoder_hidden: tuple[int, int] = (512, 512)
-    reconstruction_size: tuple[int, int] | None = None
-    absent_weight: float | None = None
+    stem_channels: Count = 64
+    stem_stride: Count | None = None
+    channels: Count = 8
+    primary_size: Count = 16
+    depth: CountOrZero = 1
+    capsule_size: Count = 32
+    dropout: Amount = 0.5
+    decoder_hidden: tuple[Count, Count] = (512, 512)
 
     def resolved(self) -> Self:
-        return replace(
-            self,
-            stem_stride=self.stem_stride or self._smallest_stride(),
-            reconstruction_size=self.reconstruction_size
-            or adaptation.reconstruction_size(self.input_shape),
-            absent_weight=adaptation.absent_weight(self.num_classes)
-            if self.absent_weight is None
-            else self.absent_weight,
-        )
+        return replace(super().resolved(), stem_stride=self.stem_stride or self._smallest_stride())
 
     def _smallest_stride(self) -> int:
         size = self.input_shape[1:]
-        stride = math.ceil(math.sqrt(math.prod(size) / _MAX_POSITIONS))
+        stride = adaptation.stride_to_fit(size)
         for_each_position = self.channels * self.num_classes * self.capsule_size**2
         while True:
             positions = math.prod(math.ceil(side / (4 * stride)) for side in size)
@@ -61,21 +71,22 @@ class ARCapsNetConfig(Config):
                 return stride
             stride += 1
 
+    def _stem_notes(self) -> list[str]:
+        return adaptation.stem_notes(self.stem_stride)
+
     def adaptations(self) -> list[str]:
-        notes = adaptation.stem_notes(self.stem_stride)
-        size = self.reconstruction_size if self.decoder else None
-        return notes + adaptation.shared_notes(self.input_shape, size, self.absent_weight)
+        return self._stem_notes() + super().adaptations()
 
 
 class AttentionClassifier(CapsuleClassifier):
     """A stem, primary capsules, and capsule layers connected by attention routing."""
 
+    features = "the class capsule before its tanh"
     stem: nn.Sequential
     primary: PrimaryCapsules
 
     def _add_capsule_layers(self, config: ARCapsNetConfig, *, first_stride: int) -> None:
         """Builds all that follows the stem and the primary convolution."""
-        assert config.reconstruction_size is not None and config.absent_weight is not None
         M, K, D = config.channels, config.primary_size, config.capsule_size
         self.primary_activation = CapsuleActivation(M, K)
         size: tuple[int, ...] = config.input_shape[1:]
@@ -86,30 +97,30 @@ class AttentionClassifier(CapsuleClassifier):
         for index in range(config.depth):
             stride = 1 if index else first_stride
             layer = ConvAttentionCapsules(
-                M, K, M, D, stride=stride, dropout=config.dropout, residual=index > 0
+                M,
+                K,
+                M,
+                D,
+                stride=stride,
+                dropout=config.dropout,
+                residual=index > 0,
+                dims=config.dims,
             )
             self.layers.append(layer)
             size, K = layer.output_size(size), D
         J = config.num_classes
         self.classes = FullAttentionCapsules(M, K, J, D, map_size=size, dropout=config.dropout)
-        picture = (config.input_shape[0], *config.reconstruction_size)
-        self.decoder = (
-            MaskedDecoder(J, D, picture, hidden=config.decoder_hidden) if config.decoder else None
-        )
-        self._reconstruction_weight = 0.3 / math.prod(picture)
-        self._absent_weight = config.absent_weight
+        self._add_decoder(config, mean_error_weight=0.3)
+        self.longest_capsule = math.sqrt(D)
 
     def _primary_capsules(self, images: Tensor) -> Tensor:
         return self.primary_activation(self.primary(self.stem(images)))
 
-    def _encode(self, images: Tensor) -> Tensor:
+    def _classify(self, images: Tensor) -> Output:
         u = self._primary_capsules(images)
         for layer in self.layers:
             u = layer(u)
-        return self.classes(u)
-
-    def _score(self, capsules: Tensor) -> Tensor:
-        return super()._score(capsules) / math.sqrt(capsules.shape[2])
+        return self._output_of_capsules(self.classes(u))
 
     def trace(self, images: Tensor) -> Trace:
         self._check(images)
@@ -118,26 +129,25 @@ class AttentionClassifier(CapsuleClassifier):
             u, c = layer(u, return_couplings=True)
             couplings.append(c)
         last = self.classes._trace(u)
-        output = self._output(last.capsules.flatten(1, -2))
+        output = self._weighted(self._output_of_capsules(last.capsules.flatten(1, -2)))
         return Trace(output, last.preactivation.flatten(1, -2), (*couplings, last.couplings))
 
 
+@register_model("ar-capsnet", title="AR CapsNet", recipes=_RECIPES)
 class ARCapsNet(AttentionClassifier):
     """The paper's network."""
-
-    name = "ar-capsnet"
 
     def __init__(self, config: ARCapsNetConfig) -> None:
         config = config.resolved()
         super().__init__(config)
         width, stride = config.stem_channels, config.stem_stride or 1
-        first = Window.of(2, stride + 2, stride, "same")
+        first = Window.of(config.dims, stride + 2, stride, "same")
         self.stem = nn.Sequential(
             NormalisedConvolution(config.input_shape[0], width, first),
-            NormalisedConvolution(width, width, Window.of(2, 3, 1, "same")),
+            NormalisedConvolution(width, width, Window.of(config.dims, 3, 1, "same")),
         )
         M, K = config.channels, config.primary_size
         self.primary = PrimaryCapsules(
-            width, M, K, kernel_size=3, padding="same", activation="relu"
+            width, M, K, kernel_size=3, padding="same", activation="relu", dims=config.dims
         )
         self._add_capsule_layers(config, first_stride=2)

@@ -1,42 +1,53 @@
 """A small network of AR CapsNet's layers, designed for time to accuracy on a CPU."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import nn
 
 from torchcaps.models import adaptation
 from torchcaps.models.ar_capsnet import MAX_CLASS_WEIGHTS, ARCapsNetConfig, AttentionClassifier
+from torchcaps.models.registry import register_model
 from torchcaps.nn import PrimaryCapsules
 from torchcaps.nn.convolution import NormalisedConvolution
 from torchcaps.nn.window import Window
+from torchcaps.settings import Amount, Count, CountOrZero
 
 _FIRST_MAP = 14  # The least rows and columns after the first convolution; what MNIST gives.
 _ROWS_LOST = 10  # To the unpadded convolutions after it.
+
+_RECIPES = {
+    # Muon is more accurate than AdamW in runs of two to six epochs on MNIST.
+    "default": {"optimizer": "muon", "learning_rate": 8e-3, "weight_decay": 0.03, "warmup": 0.1},
+    "long": {"epochs": 20, "learning_rate": 6e-3, "weight_decay": 0.06, "warmup": 0.05},
+    "digits": {
+        "augmentation": {"rotation": 12, "scale": 0.12, "shear": 0.15, "elastic": 1.5, "fade": 0.5}
+    },
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ARCapsNetSmallConfig(ARCapsNetConfig):
     """The options of `ar-capsnet-small`; docs/models.md describes each."""
 
-    stem_channels: int = 32
-    stem_padding: tuple[int, int] | None = field(default=None, metadata={"minimum": 0})
-    channels: int = 4
-    depth: int = field(default=0, metadata={"minimum": 0})
-    capsule_size: int = 16
-    dropout: float = 0.1
-    decoder_hidden: tuple[int, int] = (128, 256)
+    stem_channels: Count = 32
+    stem_padding: tuple[CountOrZero, ...] | None = None
+    channels: Count = 4
+    depth: CountOrZero = 0
+    capsule_size: Count = 16
+    dropout: Amount = 0.1
+    decoder_hidden: tuple[Count, Count] = (128, 256)
 
     def resolved(self) -> Self:
         config = super().resolved()
         reach = (_FIRST_MAP - 1) * (config.stem_stride or 1) + 1
-        high, wide = (max(0, math.ceil((reach - side) / 2)) for side in self.input_shape[1:])
-        return replace(config, stem_padding=self.stem_padding or (high, wide))
+        padding = adaptation.padding_to_reach(self.input_shape[1:], reach)
+        return replace(config, stem_padding=self.stem_padding or padding)
 
     def _smallest_stride(self) -> int:
         size = self.input_shape[1:]
-        stride = max(1, math.isqrt(math.prod(size)) // _FIRST_MAP)
+        stride = max(1, int(math.prod(size) ** (1 / self.dims)) // _FIRST_MAP)
         for_each_position = self.channels * self.num_classes * self.capsule_size**2
         while True:
             rows = [max(math.ceil(side / stride), _FIRST_MAP) for side in size]
@@ -45,12 +56,11 @@ class ARCapsNetSmallConfig(ARCapsNetConfig):
                 return stride
             stride += 1
 
-    def adaptations(self) -> list[str]:
-        notes = adaptation.stem_notes(self.stem_stride, self.stem_padding, usual_stride=2)
-        size = self.reconstruction_size if self.decoder else None
-        return notes + adaptation.shared_notes(self.input_shape, size, self.absent_weight)
+    def _stem_notes(self) -> list[str]:
+        return adaptation.stem_notes(self.stem_stride, self.stem_padding, usual_stride=2)
 
 
+@register_model("ar-capsnet-small", title="small AR CapsNet", recipes=_RECIPES)
 class ARCapsNetSmall(AttentionClassifier):
     """Three wide convolutions, primary capsules, and class capsules by attention routing.
 
@@ -58,15 +68,15 @@ class ARCapsNetSmall(AttentionClassifier):
     form computes most cheaply.
     """
 
-    name = "ar-capsnet-small"
-
     def __init__(self, config: ARCapsNetSmallConfig) -> None:
         config = config.resolved()
         super().__init__(config)
         assert config.stem_stride is not None and config.stem_padding is not None
         width, stride = config.stem_channels, config.stem_stride
-        first = Window.of(2, 2 * stride + 1, stride, [stride + n for n in config.stem_padding])
-        wide = Window.of(2, 5, 1, "valid")
+        first = Window.of(
+            config.dims, 2 * stride + 1, stride, [stride + n for n in config.stem_padding]
+        )
+        wide = Window.of(config.dims, 5, 1, "valid")
         self.stem = nn.Sequential(
             NormalisedConvolution(config.input_shape[0], width, first),
             NormalisedConvolution(width, 2 * width, wide),
@@ -79,5 +89,6 @@ class ARCapsNetSmall(AttentionClassifier):
             kernel_size=3,
             stride=1,
             activation="relu",
+            dims=config.dims,
         )
         self._add_capsule_layers(config, first_stride=1)

@@ -1,83 +1,114 @@
 """CapsNet: Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules" (arXiv 1710.09829)."""
 
+import inspect
 import math
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchcaps.models import adaptation
-from torchcaps.models.base import CapsuleClassifier
-from torchcaps.models.config import Config
-from torchcaps.models.output import Trace
-from torchcaps.nn import DynamicCapsules, MaskedDecoder, PrimaryCapsules
+from torchcaps.models.adaptation import format_size
+from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
+from torchcaps.models.config import Repeats
+from torchcaps.models.output import Output
+from torchcaps.models.registry import register_model
+from torchcaps.nn import Couplings, DenseCapsules, DynamicCapsules, PrimaryCapsules, create_routing
 from torchcaps.nn.convolution import Convolution
 from torchcaps.nn.window import Window
+from torchcaps.settings import Amount, Count, CountOrZero
 
-_KERNEL = 9
 _FEWEST_ROWS = (4, 3, 2)  # Of primary capsules; the paper's CIFAR-10 crops give 4.
 _MAX_POSITIONS = 32 * 32  # The first layer's map on the paper's largest input, 40×40.
 _MAX_ROUTING_WEIGHTS = 8_000_000
 _STEM_GAIN = 0.4
 _MAX_ROUTING_SPREAD = 0.1  # The standard deviation in the authors' code.
 
+_RECIPES = {
+    # On MNIST and Fashion-MNIST Muon did not help, so `long` keeps AdamW too.
+    "default": {
+        "optimizer": "adamw",
+        "weight_decay": 0.2,
+        "learning_rate": 2.5e-3,
+        "beta1": 0.85,
+        "beta2": 0.95,
+    },
+    # On CIFAR-10's held-out images Muon is about two points better in runs of a few minutes. Its
+    # cost for a step does not depend on the batch, and is large for these wide kernels.
+    "photos": {
+        "optimizer": "muon",
+        "learning_rate": 3e-3,
+        "weight_decay": 0.1,
+        "batch_size": 256,
+        "min_steps": 300,
+    },
+}
+
 
 @dataclass(frozen=True, kw_only=True)
-class CapsNetConfig(Config):
+class CapsNetConfig(CapsuleConfig):
     """The options of `capsnet`; docs/models.md describes each."""
 
-    crop: int = field(default=0, metadata={"minimum": 0})
-    input_mean: float = 0.0
-    stem_channels: int = 256
-    stem_stride: int | None = None
-    stem_padding: tuple[int, int] | None = field(default=None, metadata={"minimum": 0})
-    channels: int = 32
-    primary_size: int = 8
-    capsule_size: int = 16
-    iterations: int = 3
+    chosen_from_classes: ClassVar[tuple[str, ...]] = ("absent_weight", "shared")
+    mean_option: ClassVar[str | None] = "input_mean"
+
+    crop: CountOrZero = 0
+    input_mean: Amount = 0.0
+    stem_channels: Count = 256
+    stem_stride: Count | None = None
+    stem_padding: tuple[CountOrZero, ...] | None = None
+    channels: Count = 32
+    primary_size: Count = 8
+    routing: str = "dynamic"
+    iterations: Repeats | None = None
     bias: bool = False
     leaky: bool = False
     detach: bool = False
     shared: bool | None = None
-    decoder: bool = True
-    decoder_hidden: tuple[int, int] = (512, 1024)
-    reconstruction_size: tuple[int, int] | None = None
-    absent_weight: float | None = None
+
+    @property
+    def kernel(self) -> int:
+        """The paper's 9; in a volume, 5×5×5 has about as many weights as 9×9."""
+        return 5 if self.dims == 3 else 9
 
     def resolved(self) -> Self:
-        stems = self._stems()
+        stems = super().resolved()._stems()
         fitting = [stem for stem in stems if stem._routing_weights() <= _MAX_ROUTING_WEIGHTS]
         # Shared matrices forget where a part is, so they are the last resort.
         shared = not fitting if self.shared is None else self.shared
-        return replace(
-            stems[0] if self.shared else (fitting or stems[-1:])[0],
-            shared=shared,
-            reconstruction_size=self.reconstruction_size
-            or adaptation.reconstruction_size(self.input_shape),
-            absent_weight=adaptation.absent_weight(self.num_classes)
-            if self.absent_weight is None
-            else self.absent_weight,
-        )
+        routing = create_routing(self.routing, **self.routing_options())
+        iterations = self.iterations
+        if iterations is None and "iterations" in inspect.signature(type(routing)).parameters:
+            iterations = getattr(routing, "iterations", None)
+        stem = stems[0] if self.shared else (fitting or stems[-1:])[0]
+        return replace(stem, shared=shared, iterations=iterations)
+
+    def routing_options(self) -> dict[str, Any]:
+        """Only those that are set, so that a routing which lacks one can refuse it."""
+        names = ("iterations", "bias", "leaky", "detach")
+        return {name: value for name in names if (value := getattr(self, name))}
 
     def _seen(self) -> list[int]:
-        """The height and width that the crop leaves."""
-        height, width = self.input_shape[1:]
-        if 2 * self.crop >= min(height, width):
-            raise ValueError(f"crop: {self.crop} at each edge leaves nothing of {height}×{width}")
-        return [height - 2 * self.crop, width - 2 * self.crop]
+        """The size that the crop leaves."""
+        size = self.input_shape[1:]
+        if 2 * self.crop >= min(size):
+            raise ValueError(
+                f"crop: {self.crop} at each edge leaves nothing of {format_size(size)}"
+            )
+        return [side - 2 * self.crop for side in size]
 
     def _stems(self) -> list[Self]:
         """The choices of stride and padding, from the finest grid of capsules to the coarsest."""
-        positions = math.prod(max(side - _KERNEL + 1, 1) for side in self._seen())
-        stride = self.stem_stride or math.ceil(math.sqrt(positions / _MAX_POSITIONS))
+        features = [max(side - self.kernel + 1, 1) for side in self._seen()]
+        stride = self.stem_stride or adaptation.stride_to_fit(features, _MAX_POSITIONS)
         stems = []
         while True:
             for fewest in _FEWEST_ROWS:
                 # Zeros are added until the grid has that many rows and columns.
-                least = (_KERNEL + 2 * fewest - 3) * stride + max(_KERNEL, stride)
-                high, wide = (max(0, math.ceil((least - n) / 2)) for n in self._seen())
-                padding = self.stem_padding or (high, wide)
+                least = (self.kernel + 2 * fewest - 3) * stride + max(self.kernel, stride)
+                padding = self.stem_padding or adaptation.padding_to_reach(self._seen(), least)
                 stems.append(replace(self, stem_stride=stride, stem_padding=padding))
             if self.stem_stride or self.stem_padding or max(stems[-1].grid()) <= _FEWEST_ROWS[-1]:
                 return stems
@@ -89,62 +120,61 @@ class CapsNetConfig(Config):
 
     def stem_window(self) -> Window:
         stride = self.stem_stride or 1
-        return Window.of(2, max(_KERNEL, stride), stride, self.stem_padding or 0)
+        return Window.of(self.dims, max(self.kernel, stride), stride, self.stem_padding or 0)
 
     def grid(self) -> tuple[int, ...]:
         """The rows and columns of primary capsules."""
         features = self.stem_window().output_size(self._seen())
-        return Window.of(2, _KERNEL, 2, "valid").output_size(features)
+        return Window.of(self.dims, self.kernel, 2, "valid").output_size(features)
 
     def adaptations(self) -> list[str]:
         notes = []
         if self.crop:
-            notes.append("the network sees the middle {}×{} pixels".format(*self._seen()))
+            notes.append(f"the network sees the middle {format_size(self._seen())} pixels")
         if self.input_mean:
             notes.append(f"{self.input_mean:g} is subtracted from every pixel")
         notes += adaptation.stem_notes(self.stem_stride, self.stem_padding)
         if self.shared:
             notes.append("the routing matrices are shared over positions")
-        size = self.reconstruction_size if self.decoder else None
-        return notes + adaptation.shared_notes(self.input_shape, size, self.absent_weight)
+        return notes + super().adaptations()
 
 
+@register_model("capsnet", title="CapsNet", recipes=_RECIPES)
 class CapsNet(CapsuleClassifier):
-    """A convolution, primary capsules, and class capsules reached by dynamic routing."""
-
-    name = "capsnet"
+    """A convolution, primary capsules, and class capsules reached by routing."""
 
     def __init__(self, config: CapsNetConfig) -> None:
         config = config.resolved()
         super().__init__(config)
-        assert config.reconstruction_size is not None and config.absent_weight is not None
         colours, J, D = config.input_shape[0], config.num_classes, config.capsule_size
         self.stem = Convolution(colours, config.stem_channels, config.stem_window(), relu=True)
-        self.primary = PrimaryCapsules(config.stem_channels, config.channels, config.primary_size)
-        self.classes = DynamicCapsules(
-            math.prod(config.grid()) * config.channels,
+        self.primary = PrimaryCapsules(
+            config.stem_channels,
+            config.channels,
             config.primary_size,
-            J,
-            D,
-            matrices=config.channels if config.shared else None,
-            iterations=config.iterations,
-            bias=config.bias,
-            leaky=config.leaky,
-            detach=config.detach,
+            kernel_size=config.kernel,
+            dims=config.dims,
         )
-        picture = (colours, *config.reconstruction_size)
-        self.decoder = (
-            MaskedDecoder(J, D, picture, hidden=config.decoder_hidden) if config.decoder else None
+        sizes = math.prod(config.grid()) * config.channels, config.primary_size, J, D
+        options: dict[str, Any] = {
+            "matrices": config.channels if config.shared else None
+        } | config.routing_options()
+        self.classes = (
+            DynamicCapsules(*sizes, **options)
+            if config.routing == "dynamic"
+            else DenseCapsules(*sizes, routing=config.routing, **options)
         )
+        self.loss, self._grid = self.classes.loss, (*config.grid(), config.channels)
+        self._add_decoder(config)
         self._crop, self._input_mean = config.crop, config.input_mean
-        self._reconstruction_weight = 0.0005
-        self._absent_weight = config.absent_weight
         self._scale_weights()
 
     @torch.no_grad()
     def _scale_weights(self) -> None:
         # Glorot's rule counts the stem's 256 outputs, which would leave every capsule near zero.
         nn.init.kaiming_uniform_(self.stem.weight, nonlinearity="linear").mul_(_STEM_GAIN)
+        if not isinstance(self.classes, DynamicCapsules):
+            return
         # Adam's steps have one size for every weight, so large weights learn slowly. The layer's
         # own scale, which suits a stack of layers, grows with the number of classes.
         weight = self.classes.weight
@@ -152,18 +182,25 @@ class CapsNet(CapsuleClassifier):
 
     def _primary(self, images: Tensor) -> Tensor:
         if edge := self._crop:
-            images = images[..., edge:-edge, edge:-edge]
+            images = F.pad(images, [-edge] * (2 * self.config.dims))
         if self._input_mean:
             images = images - self._input_mean
         return self.primary(self.stem(images))
 
-    def _encode(self, images: Tensor) -> Tensor:
-        return self.classes(self._primary(images).flatten(1, -2))
+    def _classify(self, images: Tensor) -> Output:
+        u = self._primary(images).flatten(1, -2)
+        if isinstance(self.classes, DenseCapsules):
+            return self._output_of_layer(self.classes, u)
+        return self._output_of_capsules(self.classes(u))
 
-    def trace(self, images: Tensor) -> Trace:
-        self._check(images)
-        primary = self._primary(images)
-        capsules, couplings = self.classes(primary.flatten(1, -2), return_couplings=True)
-        return Trace(
-            self._output(capsules), capsules, (couplings.unflatten(2, primary.shape[1:4]),)
+    def _routed(self, images: Tensor) -> tuple[Output, list[Couplings]]:
+        out, couplings = super()._routed(images)
+        return out, [self._on_grid(each) for each in couplings]
+
+    def _on_grid(self, couplings: Couplings) -> Couplings:
+        evidence = couplings.evidence
+        return replace(
+            couplings,
+            values=couplings.values.unflatten(2, self._grid),
+            evidence=None if evidence is None else evidence.unflatten(1, self._grid),
         )

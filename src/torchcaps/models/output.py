@@ -13,12 +13,13 @@ class Output(NamedTuple):
 
     Attributes:
         scores: [B, J] in 0..1: capsule lengths, or the CNN's probabilities.
-        capsules: [B, J, D]; None for the CNN.
+        capsules: [B, J, D]; None for a network without capsules.
         reconstruction: [B, C, H, W] when labels were given and the model has a decoder, or
             [B, P, C, H, W] for P separate objects.
-        logits: The CNN's [B, J].
+        logits: [B, J], from a network that trains by cross-entropy.
         reconstruction_weight: [B], the default weight of the squared error summed over pixels.
         absent_weight: [B], the default weight of absent classes in the margin loss.
+        activations: [B, J], from a network that trains by the spread loss.
     """
 
     scores: Tensor
@@ -27,6 +28,7 @@ class Output(NamedTuple):
     logits: Tensor | None = None
     reconstruction_weight: Tensor | None = None
     absent_weight: Tensor | None = None
+    activations: Tensor | None = None
 
 
 class Trace(NamedTuple):

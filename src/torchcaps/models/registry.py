@@ -1,28 +1,95 @@
-"""The factory that builds a network from its name and options."""
+"""The registry of networks, and the factory that builds one from its name and options."""
 
-import math
-import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import Field, fields
-from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, TypeVar, get_type_hints
+
+from torch import nn
 
 from torchcaps.errors import TorchcapsError
-from torchcaps.models.ar_capsnet import ARCapsNet, ARCapsNetConfig
-from torchcaps.models.ar_capsnet_small import ARCapsNetSmall, ARCapsNetSmallConfig
 from torchcaps.models.base import Classifier
-from torchcaps.models.capsnet import CapsNet, CapsNetConfig
-from torchcaps.models.cnn import CNN, CNNConfig
-from torchcaps.models.config import Config
+from torchcaps.models.config import Config, config_of_function, is_plain
+from torchcaps.models.custom import build_custom
+from torchcaps.models.size import check_size
 from torchcaps.nn import set_backend
 from torchcaps.ops.backends import Backend
+from torchcaps.plugins import load_entry_points
+from torchcaps.settings import parse
 
-_MODELS: dict[str, tuple[Callable[[Any], Classifier], type[Config]]] = {
-    CapsNet.name: (CapsNet, CapsNetConfig),
-    ARCapsNet.name: (ARCapsNet, ARCapsNetConfig),
-    ARCapsNetSmall.name: (ARCapsNetSmall, ARCapsNetSmallConfig),
-    CNN.name: (CNN, CNNConfig),
-}
+_Build = TypeVar("_Build", bound=Callable[..., nn.Module])
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """What a registration says about a network."""
+
+    build: Callable[[Any], Classifier]
+    config: type[Config]
+    title: str
+    recipes: Mapping[str, Any]
+    built_in: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The type of each keyword that `create_model` accepts."""
+        return {option.name: option.type for option in fields(self.config)}
+
+
+_MODELS: dict[str, ModelEntry] = {}
+
+
+def register_model(
+    name: str, *, title: str | None = None, recipes: Mapping[str, Any] | None = None
+) -> Callable[[_Build], _Build]:
+    """Makes a network known to `create_model`, `train`, `load` and every command.
+
+    Decorate a function `build(input_shape, num_classes, *, width=64)` that returns any
+    `torch.nn.Module`. Its keywords are the network's options, which a run records. The module's
+    `forward(images)` returns one of:
+
+    - class capsules [B, J, D]: their lengths are the scores, and the loss is the margin loss;
+    - logits [B, J]: the loss is cross-entropy;
+    - an `Output`. To reconstruct as well, take `forward(images, labels=None)`.
+
+    Args:
+        name: Letters, digits, `-` and `_`.
+        title: What reports call it. By default its name.
+        recipes: For any shipped recipe, the settings that differ for this network, such as
+            `{"default": {"learning_rate": 1e-3}}`.
+
+    Examples:
+        >>> import math
+        >>> @register_model("linear")
+        ... def linear(input_shape, num_classes, *, bias=True):
+        ...     layer = nn.Linear(math.prod(input_shape), num_classes, bias)
+        ...     return nn.Sequential(nn.Flatten(), layer)
+        >>> create_model("linear", bias=False).config.bias
+        False
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name):
+        raise TorchcapsError(
+            f"register_model: expected a name of letters, digits, - and _, as in "
+            f'@register_model("mine"), received {name!r}'
+        )
+
+    def register(build: _Build) -> _Build:
+        # A user's own name may be taken again, since a notebook's cell may run again.
+        if name in _MODELS and _MODELS[name].built_in:
+            raise TorchcapsError(f"the model {name!r} is built in: choose another name")
+        built_in = getattr(build, "__module__", "").startswith(f"{__package__}.")
+        function: Callable[..., nn.Module] = build
+        make: Callable[[Any], Classifier]
+        if inspect.isclass(build) and issubclass(build, Classifier):
+            make, config = build, get_type_hints(build.__init__)["config"]
+        else:
+            make, config = partial(build_custom, function), config_of_function(build)
+        _MODELS[name] = ModelEntry(make, config, title or name, recipes or {}, built_in)
+        return build
+
+    return register
 
 
 def list_models() -> list[str]:
@@ -32,14 +99,21 @@ def list_models() -> list[str]:
         >>> "capsnet" in list_models()
         True
     """
+    load_entry_points()
     return list(_MODELS)
 
 
-def option_names(name: str) -> list[str]:
-    """The keywords that `create_model` accepts for this network."""
-    if name not in _MODELS:
-        raise TorchcapsError(f"unknown model {name!r}: expected one of {', '.join(_MODELS)}")
-    return [field.name for field in fields(_MODELS[name][1])]
+def default_model() -> str:
+    return next(iter(_MODELS))
+
+
+def model_entry(name: str) -> ModelEntry:
+    if name not in _MODELS and name not in list_models():
+        raise TorchcapsError(
+            f"unknown model {name!r}: expected one of {', '.join(_MODELS)}. For a network of "
+            "your own, import the file that registers it: --import FILE"
+        )
+    return _MODELS[name]
 
 
 def create_model(
@@ -56,8 +130,8 @@ def create_model(
     `model.config.adaptations()` says how.
 
     Args:
-        name: "capsnet", "ar-capsnet", "ar-capsnet-small" or "cnn".
-        input_shape: (C, H, W).
+        name: One of `list_models()`, such as "capsnet", "ar-capsnet" or "cnn".
+        input_shape: (C, H, W) for images, (C, length) for signals, (C, depth, H, W) for volumes.
         num_classes: J.
         backend: "auto", "reference", "cpu" or "triton".
         **options: The network's own options, such as `decoder=False` or `iterations=1`.
@@ -67,51 +141,24 @@ def create_model(
         >>> sum(parameter.numel() for parameter in model.parameters())
         8215568
     """
-    known = option_names(name)
-    if unknown := [option for option in options if option not in known]:
+    entry = model_entry(name)
+    if unknown := [option for option in options if option not in entry.options]:
         raise TorchcapsError(
-            f"{name} has no option {unknown[0]!r}: expected one of {', '.join(known)}"
+            f"{name} has no option {unknown[0]!r}: expected one of {', '.join(entry.options)}"
         )
-    build, config_type = _MODELS[name]
-    given = {"input_shape": input_shape, "num_classes": num_classes, **options}
-    values = {f.name: _checked(f, given[f.name]) for f in fields(config_type) if f.name in given}
+    config = parse(entry.config, {"input_shape": input_shape, "num_classes": num_classes} | options)
+    if config.dims not in (1, 2, 3):
+        raise TorchcapsError(
+            f"input_shape: expected the channels and 1, 2 or 3 sizes, received {input_shape!r}"
+        )
+    for option, value in vars(config).items():
+        if not is_plain(value):
+            raise TorchcapsError(f"{option}: expected a value that JSON can hold, not {value!r}")
     try:
-        model = build(config_type(**values))
+        check_size(entry.build, config)
+        model = entry.build(config)
     except ValueError as error:
         raise TorchcapsError(f"cannot build {name} with these options: {error}") from error
+    model.name, model.title = name, entry.title
     set_backend(model, backend)
     return model
-
-
-def _checked(field: Field[Any], value: Any) -> Any:
-    """The value as the field's plain type, whether it came from Python, JSON or TOML."""
-    kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
-    kind, minimum = kinds[0], field.metadata.get("minimum", 1)
-
-    def is_count(entry: object) -> bool:
-        return _is_number(entry, numbers.Integral) and entry >= minimum
-
-    if value is None and NoneType in kinds:
-        return None
-    if get_origin(kind) is tuple:
-        length = len(get_args(kind))
-        if isinstance(value, Sequence) and len(value) == length and all(map(is_count, value)):
-            return tuple(map(int, value))
-        expected = f"{length} whole numbers of at least {minimum}"
-    elif kind is bool:
-        if isinstance(value, bool):
-            return value
-        expected = "true or false"
-    elif kind is int:
-        if is_count(value):
-            return int(value)
-        expected = f"a whole number of at least {minimum}"
-    else:
-        if _is_number(value, numbers.Real) and 0 <= value < math.inf:
-            return float(value)
-        expected = "a number of at least 0"
-    raise TorchcapsError(f"{field.name}: expected {expected}, received {value!r}")
-
-
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)

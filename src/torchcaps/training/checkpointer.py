@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchcaps import files
 from torchcaps.checkpoint import layout
-from torchcaps.checkpoint.folder import remove
+from torchcaps.checkpoint.folder import adopt_staged, discard_staged, remove, staging
+from torchcaps.checkpoint.provenance import Digests, write_digests
 from torchcaps.checkpoint.record import record_text
 from torchcaps.errors import TorchcapsError
 from torchcaps.training.learner import Learner
@@ -41,11 +42,29 @@ class Checkpointer:
     between the two repeats some steps, and writes the same weights again.
     """
 
-    def __init__(self, folder: Path, learner: Learner, interval: float) -> None:
-        self._folder, self._learner, self._interval = folder, learner, interval
+    def __init__(self, folder: Path, learner: Learner, interval: float, *, staged: bool) -> None:
+        """A `staged` run leaves the one in the folder alone until it has weights of its own."""
+        self.folder, self._learner, self._interval = folder, learner, interval
+        self._folder = staging(folder) if staged else folder
         self._on_rank_zero = learner.processes.on_rank_zero
         self._unwritten: tuple[dict[str, Tensor], int] | None = None
         self._saved_at, self._cost = time.monotonic(), 0.0
+
+    def begin(self, training: dict[str, Any]) -> None:
+        """Writes the record of a run that starts afresh."""
+
+        def write() -> None:
+            discard_staged(self.folder)
+            with files.writing(self._folder):
+                self._folder.mkdir(exist_ok=True)
+            files.write_text(
+                self._folder / layout.RECORD, record_text(self._learner.model, training)
+            )
+
+        self._on_rank_zero(write)
+
+    def save_digests(self, digests: Digests, init: Path | None) -> None:
+        self._write(lambda: write_digests(self._folder, digests, init=init))
 
     def restore(self) -> TrainState:
         """Puts the learner where the last checkpoint was, if there is one."""
@@ -108,6 +127,8 @@ class Checkpointer:
         notes = {"position": asdict(state), "scaler": self._learner.scaler.state_dict()}
         path = self._folder / layout.STATE
         self._write(lambda: layout.write_tensors(path, self._learner.tensors(), notes))
+        if state.metrics:
+            self._adopt()
         self._saved_at = time.monotonic()
         # The first epoch is saved whatever it costs, so that there is a model to load.
         self._cost = self._saved_at - started if state.metrics else 0.0
@@ -120,3 +141,17 @@ class Checkpointer:
         text = record_text(self._learner.model, training)
         self._write(lambda: files.write_text(self._folder / layout.RECORD, text))
         self._write(lambda: remove(self._folder, layout.STATE))
+        self._adopt()
+
+    def _adopt(self) -> None:
+        if self._folder != self.folder:
+            self._write(lambda: adopt_staged(self.folder))
+            self._folder = self.folder
+
+    def close(self) -> None:
+        """Leaves no trace of a staged run that has nothing to resume from."""
+        if (
+            self._learner.processes.is_rank_zero
+            and not (staging(self.folder) / layout.STATE).exists()
+        ):
+            discard_staged(self.folder)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, TypeVar
@@ -56,11 +56,13 @@ class Processes:
             raise TorchcapsError(outcome[1])
         return outcome[0]
 
-    def wrapped(self, model: nn.Module) -> nn.Module:
+    def wrapped(self, model: nn.Module, may_skip_weights: bool) -> nn.Module:
         """The model, with its gradients averaged over the processes."""
         if self.world_size == 1:
             return model
-        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return DistributedDataParallel(
+            model, gradient_as_bucket_view=True, find_unused_parameters=may_skip_weights
+        )
 
     def copy_buffers(self, model: nn.Module) -> None:
         """Gives every process the first one's batch-norm statistics, which are the ones saved."""
@@ -73,29 +75,49 @@ def process_group(device: str | torch.device) -> Iterator[Processes]:
     """Joins the group that torchrun describes or that the caller has made, if there is one."""
     made_by_caller = dist.is_available() and dist.is_initialized()
     launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE") or 1) > 1
-    chosen = choose_device(device)
-    if chosen.type == "mps" and device == "auto" and (made_by_caller or launched):
-        chosen = torch.device("cpu")  # Processes cannot exchange tensors on Apple's GPUs.
-    if chosen.type in ("cuda", "xpu") and chosen.index is None:
-        index = os.environ.get("LOCAL_RANK") or torch.accelerator.current_device_index()
-        chosen = choose_device(f"{chosen.type}:{index}")
+    chosen = _own_device(device, several=made_by_caller or launched)
     with torch.accelerator.device_index(chosen.index if chosen.type in ("cuda", "xpu") else None):
-        if made_by_caller:
-            yield Processes(chosen, dist.get_rank(), dist.get_world_size())
-        elif launched:
-            # The optimiser imports this. Done later, its default arguments would hold on to the
-            # group, whose threads can then abort the process as it exits.
-            import_module("torch.distributed.nn")
-            dist.init_process_group(dist.get_default_backend_for_device(chosen))
-            try:
+        if made_by_caller or launched:
+            with nullcontext() if made_by_caller else _initialised(chosen):
                 yield Processes(chosen, dist.get_rank(), dist.get_world_size())
-            except RuntimeError as error:
-                if "by peer" not in str(error):  # How gloo reports a connection that has ended.
-                    raise
-                raise TorchcapsError(
-                    "another process has stopped; the same command with --resume continues the run"
-                ) from error
-            finally:
-                dist.destroy_process_group()
         else:
             yield Processes(chosen)
+
+
+def _own_device(device: str | torch.device, *, several: bool) -> torch.device:
+    chosen = choose_device(device)
+    if chosen.type == "mps" and device == "auto" and several:
+        return torch.device("cpu")  # Processes cannot exchange tensors on Apple's GPUs.
+    if chosen.type not in ("cuda", "xpu") or chosen.index is not None:
+        return chosen
+    here, cards = int(os.environ.get("LOCAL_WORLD_SIZE") or 1), torch.accelerator.device_count()
+    if here > cards:
+        raise TorchcapsError(
+            f"{here} processes need a GPU each, and this machine has {cards}: give torchrun "
+            f"--nproc-per-node {cards}, or train with --device cpu"
+        )
+    index = os.environ.get("LOCAL_RANK") or torch.accelerator.current_device_index()
+    return choose_device(f"{chosen.type}:{index}")
+
+
+@contextmanager
+def _initialised(device: torch.device) -> Iterator[None]:
+    # The optimiser imports this. Done later, its default arguments would hold on to the group,
+    # whose threads can then abort the process as it exits.
+    import_module("torch.distributed.nn")
+    backend = dist.get_default_backend_for_device(device)
+    if backend == "nccl" and not dist.is_nccl_available():  # As on Windows.
+        backend = "gloo"
+    dist.init_process_group(backend)
+    try:
+        yield
+    except BaseException as error:
+        # NCCL would wait here for processes that wait for this one, and the error would never show.
+        if backend == "gloo":
+            dist.destroy_process_group()
+        if isinstance(error, RuntimeError) and "by peer" in str(error):  # gloo's lost connection.
+            raise TorchcapsError(
+                "another process has stopped; the same command with --resume continues the run"
+            ) from error
+        raise
+    dist.destroy_process_group()

@@ -1,17 +1,19 @@
 """Starting from another run's weights."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from torchcaps.checkpoint import Run, load
 from torchcaps.data import Data, load_data
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
-
-_CHOSEN_FROM_CLASS_COUNT = ("absent_weight", "shared")
+from torchcaps.models.adaptation import format_size
+from torchcaps.models.config import FROM_DATA
 
 
 class InitialWeights:
@@ -19,12 +21,13 @@ class InitialWeights:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._weights = load(run.path).state_dict()
+        model = load(run.path)
+        self._config, self._weights = model.config, model.state_dict()
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for tensor in self._weights.values():
-            digest.update(tensor.contiguous().numpy().tobytes())
+            digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def load_data(self, source: Any, options: Mapping[str, Any]) -> Data:
@@ -32,15 +35,16 @@ class InitialWeights:
         before = self.run.preprocessing
         data = load_data(source, **{"image_size": before.shape[1:], "fit": before.fit, **options})
         if data.preprocessing.shape[1:] != before.shape[1:]:
-            height, width = before.shape[1:]
             raise TorchcapsError(
-                f"{self.run.path} takes images of {height}×{width}: leave out image_size"
+                f"{self.run.path} takes images of {format_size(before.shape[1:])}: "
+                "leave out image_size"
             )
         return load_data(data, preprocessing=replace(data.preprocessing, shape=before.shape))
 
     def options(self, data: Data) -> dict[str, Any]:
         """The run's model options, but for those that have to be chosen anew."""
-        anew = _CHOSEN_FROM_CLASS_COUNT * (len(data.class_names) != len(self.run.class_names))
+        same_count = len(data.class_names) == len(self.run.class_names)
+        anew = FROM_DATA + (() if same_count else self._config.chosen_from_classes)
         return {name: value for name, value in self.run.options.items() if name not in anew}
 
     def copy_into(self, model: Classifier) -> None:
@@ -50,12 +54,19 @@ class InitialWeights:
         fitting = {
             n for n, t in self._weights.items() if n in weights and t.shape == weights[n].shape
         }
-        fresh = {name.rpartition(".")[0] for name in weights.keys() - fitting}
+        head = model._head()
+
+        def layers(names: Iterable[str]) -> set[str]:
+            return {name.rpartition(".")[0] for name in names}
+
+        def within(layer: str, parts: Iterable[str]) -> bool:
+            return any(f"{layer}.".startswith(f"{part}.") for part in parts)
+
+        fresh = layers(weights.keys() - fitting)
         if not same_classes:
-            fresh |= {name.rpartition(".")[0] for name in weights if name.startswith("classes.")}
-        dropped = {name.rpartition(".")[0] for name in self._weights.keys() - weights.keys()}
-        for layer in sorted(fresh | dropped):
-            if not layer.startswith(("classes", "decoder")):
+            fresh |= {layer for layer in layers(weights) if within(layer, head)}
+        for layer in sorted(fresh | layers(self._weights.keys() - weights.keys())):
+            if not within(layer, (*head, "decoder")):
                 raise TorchcapsError(
                     f"the model's options change its layer {layer!r}, so the weights of "
                     f"{self.run.path} do not fit: leave those options as that run has them"

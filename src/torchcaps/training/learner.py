@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from torchcaps.checkpoint.model import load_weights
 from torchcaps.errors import TorchcapsError
-from torchcaps.inference.metrics import correct
-from torchcaps.inference.precision import computing_in
+from torchcaps.inference.metrics import task_for
+from torchcaps.inference.precision import computing_in, without_tf32
 from torchcaps.models import Classifier, capsule_loss
 from torchcaps.training import seeds
 from torchcaps.training.batches import Batch
@@ -34,23 +34,33 @@ class Learner:
         self.model = model.to(processes.device).train()
         self.result = copy.deepcopy(model).requires_grad_(False) if recipe.average else model
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=precision == "float16")
-        self._wrapped = processes.wrapped(model)
+        self._wrapped = processes.wrapped(model, model.may_skip_weights)
         self._optimizers = make_optimizers(model, recipe)
         self._loss_keywords = asdict(recipe.loss)
 
-    def step(self, batch: Batch, step: int, rate: float) -> Tensor:
-        """Learns from a batch. Returns [loss sum, correct count] without a host sync."""
+    def step(self, batch: Batch, step: int, rate: float, done: float = 0.0) -> Tensor:
+        """Learns from a batch, once that share of the run is done.
+
+        Returns [loss sum, correct count] without a host sync.
+        """
         device = self.processes.device
         seeds.seed_defaults(device, self._seed, "dropout", step, self.processes.rank)
-        with computing_in(self.precision, device):
-            out = self._wrapped(batch.images, batch.labels, objects=batch.objects)
-            loss = capsule_loss(
-                out, batch.images, batch.labels, targets=batch.targets, **self._loss_keywords
-            )
-        # Gradients are averaged over processes, whose parts of the batch may differ in size.
-        self.scaler.scale(
-            loss * (batch.counted * self.processes.world_size / batch.total)
-        ).backward()
+        keywords = self._loss_keywords | {"spread_margin": 0.2 + 0.7 * done}  # As in EM's paper.
+        with without_tf32(self.precision):
+            with computing_in(self.precision, device):
+                out = self._wrapped(batch.images, batch.labels, objects=batch.objects)
+                loss = capsule_loss(
+                    out, batch.images, batch.labels, targets=batch.targets, **keywords
+                )
+            # Gradients are averaged over processes, whose parts of the batch may differ in size.
+            share = batch.counted * self.processes.world_size / batch.total
+            self.scaler.scale(loss * share).backward()
+            self._update(step, rate)
+        task = task_for(batch.labels.dim() == 2)
+        right = task.correct(out.scores.detach(), batch.labels)[: batch.counted].sum()
+        return torch.stack([loss.detach() * batch.counted, right.to(loss.dtype)])
+
+    def _update(self, step: int, rate: float) -> None:
         if self.recipe.clip_norm:
             for optimizer in self._optimizers:
                 self.scaler.unscale_(optimizer)
@@ -64,8 +74,6 @@ class Learner:
         if self.recipe.average:
             average, current = self.result.state_dict(), self.model.state_dict()
             update_average(average, current, self.recipe.average, step)
-        right = correct(out.scores.detach(), batch.labels)[: batch.counted].sum()
-        return torch.stack([loss.detach() * batch.counted, right.to(loss.dtype)])
 
     def close(self) -> None:
         """Frees the wrapper for several processes, which must not outlive their group.

@@ -2,23 +2,32 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from torchcaps.data import Data
 from torchcaps.devices import to_device
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import warn
+from torchcaps.messages import notice, warn
+from torchcaps.models.base import evaluating
 from torchcaps.progress import ProgressBar
 from torchcaps.training import health
 from torchcaps.training.batches import Batches
+from torchcaps.training.callbacks import Callback, Epoch
 from torchcaps.training.checkpointer import Checkpointer, TrainState
 from torchcaps.training.interruption import deferred_signals
 from torchcaps.training.learner import Learner
 from torchcaps.training.optimization import learning_rate
-from torchcaps.training.validation import ValidationResult, headline, kept_epoch, validate
+from torchcaps.training.validation import (
+    ValidationResult,
+    epochs_without_progress,
+    headline,
+    kept_epoch,
+    validate,
+)
 
 # A fresh network's scores are all alike too; it has this many steps to change that.
 _STEPS_BEFORE_COLLAPSE = 50
@@ -33,7 +42,12 @@ class Loop:
     """Takes a learner through the rest of its epochs."""
 
     def __init__(
-        self, learner: Learner, data: Data, batches: Batches, checkpointer: Checkpointer
+        self,
+        learner: Learner,
+        data: Data,
+        batches: Batches,
+        checkpointer: Checkpointer,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self._learner, self._data, self._batches, self._checkpointer = (
             learner,
@@ -43,7 +57,7 @@ class Loop:
         )
         self._recipe, self._processes = learner.recipe, learner.processes
         self._steps = (self._recipe.epochs or 0) * batches.steps_per_epoch  # 0 in a timed run.
-        self._warned = False
+        self._callbacks, self._warned = callbacks, False
         self.state = checkpointer.restore()
 
     @property
@@ -68,12 +82,13 @@ class Loop:
             deferred_signals() as signalled,
             ProgressBar("Training", (epochs or 1) * size, done=done, shown=shown) as bar,
         ):
-            while self._done() < 1 or self.state.images:
+            ended = self._done() >= 1 and not self.state.images
+            while not ended:
                 bar.title = f"Epoch {self._epoch}" + (f"/{epochs}" if epochs else "")
                 self._clock = time.perf_counter()
                 if not self._train_epoch(bar, signalled):
                     break
-                self._end_epoch(bar)
+                ended = self._end_epoch(bar)
             else:
                 finish()
                 return
@@ -90,7 +105,7 @@ class Loop:
         for batch in self._batches.rest_of_epoch(state.step, self._done):
             started = time.perf_counter()
             rate = learning_rate(self._recipe, state.step, steps, state.spent)
-            sums += self._learner.step(batch, state.step, rate)
+            sums += self._learner.step(batch, state.step, rate, self._done())
             state.step += 1
             state.images += batch.total
             stop = due = False
@@ -127,7 +142,8 @@ class Loop:
         earlier = sum(line["seconds"] for line in self.state.metrics) + self.state.seconds
         return min(1.0, (earlier + time.perf_counter() - self._clock) / (60 * self._recipe.minutes))
 
-    def _end_epoch(self, bar: ProgressBar) -> None:
+    def _end_epoch(self, bar: ProgressBar) -> bool:
+        """Validates and saves, and says whether the training is over."""
         self._check_weights()
         validation = validate(self._learner, self._data)
         if not validation.finite:
@@ -136,7 +152,9 @@ class Loop:
         epoch, ended = self._epoch, self.state
         line = self._line(validation)
         self.state = TrainState(step=ended.step, spent=ended.spent, metrics=[*ended.metrics, line])
-        last = self._done() >= 1
+        bar.say(f"{bar.title}: loss {line['train_loss']:.4f}, {headline(line)}, {bar.pace()}")
+        # Before the checkpoint, so that no interruption can make a callback miss an epoch.
+        last = self._processes.on_rank_zero(self._stops_early) or self._done() >= 1
         due = self._processes.on_rank_zero(lambda: self._checkpointer.is_due(epoch_ended=True))
         if self.kept_epoch == epoch:
             self._checkpointer.keep(epoch, copy=not (last or due))
@@ -146,8 +164,33 @@ class Loop:
             self._checkpointer.save(self.state)
         line |= _timing(ended, ended.seconds + time.perf_counter() - self._clock)
         self._checkpointer.save_metrics(self.state)
-        bar.say(f"{bar.title}: loss {line['train_loss']:.4f}, {headline(line)}, {bar.pace()}")
         self._warn(validation, line, last)
+        return last
+
+    def _stops_early(self) -> bool:
+        """Calls the callbacks, and says whether one of them, or the patience, ends the run."""
+        answers = []
+        for callback in self._callbacks:
+            history = tuple(map(dict, self.state.metrics))
+            epoch = Epoch(
+                number=len(history),
+                metrics=history[-1],
+                history=history,
+                model=self._learner.result,
+                path=self._checkpointer.folder,
+            )
+            with evaluating(epoch.model), torch.enable_grad():
+                answers.append(callback(epoch))
+            epoch.model.zero_grad()
+        patience = self._recipe.patience
+        if (
+            patience
+            and epochs_without_progress(self.state.metrics) >= patience
+            and self._done() < 1
+        ):
+            notice("Stopping early: validation has not improved for %d epochs.", patience)
+            return True
+        return any(isinstance(each, bool | np.bool_) and each for each in answers)
 
     def _line(self, validation: ValidationResult) -> dict[str, Any]:
         state, steps = self.state, self._batches.steps_per_epoch

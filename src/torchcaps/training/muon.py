@@ -24,9 +24,12 @@ def kernels(model: nn.Module) -> list[tuple[nn.Parameter, int]]:
     for layer in model.modules():
         if isinstance(layer, Convolution):
             found.append((layer.weight, 0))
+        elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            if layer.groups == 1 and isinstance(layer.weight, nn.Parameter):  # Not a computed one.
+                found.append((layer.weight, 0))
         elif isinstance(layer, ConvAttentionCapsules):
             found.append((layer.transform_weight, 2))
-    return found
+    return [(kernel, axes) for kernel, axes in dict(found).items() if kernel.requires_grad]
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -69,6 +72,8 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             (kernel,), axes, rate = group["params"], group["stacked"], group["lr"]
+            if kernel.grad is None:
+                continue
             state = self.state[kernel]
             if not state:
                 state["momentum"] = torch.zeros_like(kernel)

@@ -14,10 +14,10 @@ _HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
 
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     """The recipe's optimiser; beside Muon, also AdamW for all that is no convolution kernel."""
-    named = list(model.named_parameters())
-    if recipe.optimizer != "muon":
+    named = [(name, tensor) for name, tensor in model.named_parameters() if tensor.requires_grad]
+    kernels = muon.kernels(model) if recipe.optimizer == "muon" else []
+    if not kernels:
         return [_adaptive(named, recipe)]
-    kernels = muon.kernels(model)
     taken = {kernel for kernel, _ in kernels}
     return [
         _adaptive([(name, tensor) for name, tensor in named if tensor not in taken], recipe),
@@ -36,7 +36,7 @@ def _adaptive(named: Sequence[tuple[str, nn.Parameter]], recipe: Recipe) -> torc
     if recipe.optimizer == "rmsprop":
         return torch.optim.RMSprop(groups, rate, alpha=recipe.beta2, eps=recipe.epsilon)
     kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-    fused = named[0][1].device.type in _HAVE_FUSED_ADAM
+    fused = all(p.device.type in _HAVE_FUSED_ADAM and p.is_floating_point() for _, p in named)
     return kind(groups, rate, betas=(recipe.beta1, recipe.beta2), eps=recipe.epsilon, fused=fused)
 
 

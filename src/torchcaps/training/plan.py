@@ -8,20 +8,23 @@ from typing import Any
 import torch
 
 from torchcaps.checkpoint import Run
+from torchcaps.checkpoint.model import check_reloads
 from torchcaps.data import Data, Split
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, warn
+from torchcaps.messages import format_list
 from torchcaps.models import Classifier, create_model
-from torchcaps.models.registry import option_names
+from torchcaps.models.registry import model_entry
 from torchcaps.ops.backends import Backend
 from torchcaps.settings import parse
 from torchcaps.training import seeds
 from torchcaps.training.batches import epoch_rows
 from torchcaps.training.finetuning import InitialWeights
 from torchcaps.training.recipe import Recipe
+from torchcaps.training.recipe_files import flattened
 
 _MAX_DARK_MEAN = 0.2  # MNIST's mean pixel is 0.13.
 _SAMPLE = 256
+_MIN_SHIFT_LIMIT = 64
 
 
 @dataclass(frozen=True)
@@ -56,26 +59,27 @@ def make_plan(
     assert data.train is not None
     if previous is None:
         recipe = recipe.fitted(len(epoch_rows(data.train.labels, recipe.balance)))
-    options = previous.options if previous else _options(name, data, recipe, initial)
+    # Weights that were learned elsewhere expect the pixels as they were there.
+    centre = recipe.centre and initial is None
+    options = previous.options if previous else _options(name, data, recipe, centre=centre)
     seeds.seed_defaults(torch.device("cpu"), seed, "weights")
     model = create_model(name, backend=backend, **options)
     model.class_names = list(data.class_names)
     model.preprocess, model.multi_label = data.preprocessing, data.multi_label
+    if not model_entry(name).built_in:
+        check_reloads(model)  # Now, and not after hours of training.
     if initial is not None:
         initial.copy_into(model)
     return Plan(model, data, data.train, recipe)
 
 
-def _options(
-    name: str, data: Data, recipe: Recipe, initial: InitialWeights | None
-) -> dict[str, Any]:
-    options = (initial.options(data) if initial else {}) | recipe.options
-    if "multi_label" in option_names(name):
+def _options(name: str, data: Data, recipe: Recipe, *, centre: bool) -> dict[str, Any]:
+    entry, options = model_entry(name), dict(recipe.options)
+    if "multi_label" in entry.options:
         options["multi_label"] = data.multi_label
-    # Weights that were learned elsewhere expect the pixels as they were there.
-    if recipe.centre and initial is None and "input_mean" in option_names(name):
+    if centre and entry.config.mean_option:
         assert data.train is not None
-        options.setdefault("input_mean", _input_mean(data.train))
+        options.setdefault(entry.config.mean_option, _input_mean(data.train))
     return options | {"input_shape": data.preprocessing.shape, "num_classes": len(data.class_names)}
 
 
@@ -86,7 +90,7 @@ def _input_mean(train: Split) -> float:
     batch norm after it, a few such steps leave the filter negative on every image, for good.
     """
     rows = torch.linspace(0, len(train) - 1, min(len(train), _SAMPLE)).long()
-    mean = torch.cat([train.images(few).mean((1, 2, 3)) for few in rows.split(16)]).mean().item()
+    mean = torch.cat([train.images(few).flatten(1).mean(1) for few in rows.split(16)]).mean().item()
     return round(mean, 2) if mean > _MAX_DARK_MEAN else 0.0
 
 
@@ -100,36 +104,31 @@ def check_trainable(data: Data) -> None:
         )
 
 
-def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
-    """Tells the user what was chosen."""
-    model, data, recipe = plan.model, plan.data, plan.recipe
-    notice(
-        "Data: %s training and %s validation images of %s in %d classes%s.",
-        f"{len(plan.train):,}",
-        f"{len(data.validation or ()):,}",
-        "×".join(map(str, data.preprocessing.shape)),
-        len(data.class_names),
-        ", several labels for an image" * data.multi_label,
-    )
-    if (count := len(epoch_rows(plan.train.labels, recipe.balance))) > len(plan.train):
-        notice("Rare classes are repeated, which makes an epoch %s images.", f"{count:,}")
-    if data.validation is None and recipe.validation:
-        warn("no image can be spared for validation, so the last epoch's weights are kept")
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    notice("Model: %s with %s parameters.", model.name, f"{parameters:,}")
-    if adaptations := model.config.adaptations():
-        notice("Adapted to this data: %s.", "; ".join(adaptations))
-    length, unit = (recipe.minutes, "minute") if recipe.minutes else (recipe.epochs, "epoch")
-    notice(
-        "Training: %g %s in batches of %d at a rate of %.3g, in %s on %s%s.",
-        length,
-        unit + "s" * (length != 1),
-        recipe.batch_size,
-        recipe.learning_rate,
-        machine["precision"],
-        machine["device"],
-        f", in {machine['world_size']} processes" * (machine["world_size"] > 1),
-    )
+def check_settings(settings: Mapping[str, Any], plan: Plan, loaded: Data) -> None:
+    """Refuses a setting that the user gave, and that this training would ignore."""
+    recipe, model = plan.recipe, plan.model
+    margin, schedule = model.loss == "margin", recipe.schedule
+    no_margin = f"this {model.name} does not train by the margin loss"
+    conditions = {
+        "loss.m_plus": (margin, no_margin),
+        "loss.m_minus": (margin, no_margin),
+        "loss.absent_weight": (margin, no_margin),
+        "loss.reconstruction_weight": (model.reconstructs, f"this {model.name} has no decoder"),
+        "decay_rate": (schedule == "exponential", f"the schedule is {schedule}"),
+        "decay_steps": (schedule in ("exponential", "inverse-time"), f"the schedule is {schedule}"),
+        "beta1": (recipe.optimizer != "rmsprop", "RMSprop has no momentum"),
+        "validation": (loaded.validation is None, "the data has its own validation split"),
+        "validation_limit": (loaded.validation is None, "the data has its own validation split"),
+    }
+    for key, value in flattened(settings).items():
+        applies, reason = conditions.get(key, (True, ""))
+        if not applies and value is not None:
+            raise TorchcapsError(f"{key} cannot apply: {reason}")
+    if recipe.patience and plan.data.validation is None:
+        raise TorchcapsError("patience cannot apply: there is no validation split")
+    largest = max(_MIN_SHIFT_LIMIT, *model.config.input_shape[1:])
+    if (shift := recipe.augmentation.shift) > largest:
+        raise TorchcapsError(f"augmentation.shift: {shift} would move every image out of view")
 
 
 def as_json(value: Any) -> Any:

@@ -19,6 +19,9 @@ class Augmentation:
     shear: Amount = 0.0
     elastic: Amount = 0.0
     flip: bool = False
+    shift_share: ShareBelowOne = 0.0
+    gain: ShareBelowOne = 0.0
+    noise: Amount = 0.0
     fade: Share = 0.0
 
     def keywords(self, done: float) -> dict[str, Any]:
@@ -26,7 +29,7 @@ class Augmentation:
         strength = min(1.0, max(1 - done, 0) / self.fade) if self.fade else 1.0
         faded = {
             name: getattr(self, name) * strength
-            for name in ("rotation", "scale", "shear", "elastic")
+            for name in ("rotation", "scale", "shear", "elastic", "shift_share", "gain", "noise")
         }
         return faded | {"shift": round(self.shift * strength), "flip": self.flip}
 
@@ -59,6 +62,7 @@ class Recipe:
 
     optimizer: Literal["adam", "adamw", "rmsprop", "muon"] = "adam"
     learning_rate: Positive = 1e-3
+    scale_rate: bool = True
     beta1: ShareBelowOne = 0.9
     beta2: ShareBelowOne = 0.999
     epsilon: Positive = 1e-8
@@ -77,6 +81,7 @@ class Recipe:
     balance: Share = 0.0
     validation: ShareBelowOne = 0.1
     validation_limit: Count | None = None
+    patience: Count | None = None
     keep: Literal["best", "last"] = "best"
 
     augmentation: Augmentation = field(default_factory=Augmentation)
@@ -93,5 +98,5 @@ class Recipe:
         batch = self.batch_size
         while batch // 2 >= _SMALLEST_BATCH and epochs * math.ceil(count / batch) < self.min_steps:
             batch //= 2
-        rate = self.learning_rate * math.sqrt(batch / self.batch_size)
+        rate = self.learning_rate * (math.sqrt(batch / self.batch_size) if self.scale_rate else 1)
         return replace(self, epochs=epochs, batch_size=batch, learning_rate=rate)

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from torchcaps import files
-from torchcaps.checkpoint import Run
-from torchcaps.checkpoint.folder import holds_run
+from torchcaps.checkpoint import Run, layout
+from torchcaps.checkpoint.folder import holds_run, staging
 from torchcaps.checkpoint.record import read_record
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
+from torchcaps.training.recipe_files import flattened
 
 
 def run_to_resume(
@@ -33,6 +34,12 @@ def run_to_resume(
         overwrite: Whether the run may be replaced.
     """
     with files.writing(folder):
+        if resume and all(
+            (staging(folder) / name).exists() for name in (layout.RECORD, layout.STATE)
+        ):
+            staged = read_record(staging(folder))
+            if not _reason_to_refuse(staged, request, fingerprint):
+                return staged
         if not holds_run(folder) or (overwrite and not resume):
             return None
     if not resume:
@@ -68,7 +75,7 @@ def warn_of_other_machine(run: Run, machine: Mapping[str, Any]) -> None:
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    then, now = _flat(then), _flat(now)
+    then, now = flattened(then), flattened(now)
 
     def shown(value: object) -> str:
         return "not given" if value is None else str(value)
@@ -78,12 +85,3 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         for key in {**then, **now}
         if then.get(key) != now.get(key)
     )
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat

@@ -9,11 +9,13 @@ import torch
 import torchcaps
 from torchcaps.devices import choose_device
 from torchcaps.inference.precision import choose_precision
+from torchcaps.models import list_models
+from torchcaps.nn import list_routings
 from torchcaps.ops.backends import describe_backends
 
 
 def info() -> dict[str, Any]:
-    """Versions, the device and precision that "auto" takes, and the back ends.
+    """Versions, the device and precision that "auto" takes, the models, routings and back ends.
 
     Each back end has `available` and, if it is missing, a `reason`; "cpu" also has its
     `instruction_set`.
@@ -32,6 +34,8 @@ def info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": str(device),
         "precision": choose_precision("auto", device),
+        "models": list_models(),
+        "routings": list_routings(),
         "backends": describe_backends(),
     }
 

@@ -1,6 +1,7 @@
 """`train`: from settings to a finished run folder."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -11,27 +12,32 @@ import torch
 
 from torchcaps import files
 from torchcaps.checkpoint import Run, layout, read_run
-from torchcaps.checkpoint.folder import locked, remove
-from torchcaps.checkpoint.record import read_record, record_text
+from torchcaps.checkpoint.folder import holds_run, locked, remove
+from torchcaps.checkpoint.provenance import describe_data
+from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED
 from torchcaps.data import load_data
-from torchcaps.devices import fork_rng
+from torchcaps.devices import fork_rng, host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import choose_precision
 from torchcaps.messages import notice, unknown
+from torchcaps.models.registry import default_model
 from torchcaps.ops.backends import BACKENDS, Backend, describe_backends
 from torchcaps.settings import Amount, CountOrZero, as_table, checked
 from torchcaps.training import resuming
 from torchcaps.training.batches import Batches
+from torchcaps.training.callbacks import Callback
 from torchcaps.training.checkpointer import Checkpointer
 from torchcaps.training.distributed import Processes, process_group
 from torchcaps.training.finetuning import InitialWeights
 from torchcaps.training.learner import Learner
 from torchcaps.training.loop import Loop
-from torchcaps.training.plan import Plan, announce, as_json, check_trainable, make_plan
+from torchcaps.training.plan import as_json, check_settings, check_trainable, make_plan
 from torchcaps.training.recipe_files import merged, own_recipe, read_recipe
+from torchcaps.training.summary import announce
 
 
+@host_by_default()
 def train(
     model: str | None = None,
     data: Any = "mnist-sample",
@@ -54,6 +60,8 @@ def train(
     backend: Backend = "auto",
     checkpoint_seconds: float = 60.0,
     progress: bool = True,
+    patience: int | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Trains a network and writes a run folder. Under torchrun, every process calls it.
 
@@ -61,8 +69,7 @@ def train(
     random state is left as it was.
 
     Args:
-        model: "capsnet", "ar-capsnet", "ar-capsnet-small" or "cnn". By default that of `init`,
-            else "capsnet".
+        model: One of `torchcaps.models.list_models()`. By default that of `init`, else "capsnet".
         data: Anything that `torchcaps.data.load_data` reads: a name, a path, a pair
             (images, labels), a torch `Dataset`, or a dict of splits.
         out: The run folder.
@@ -83,6 +90,9 @@ def train(
         backend: "auto", "reference", "cpu" or "triton".
         checkpoint_seconds: The longest time between checkpoints.
         progress: Whether to show progress on standard error.
+        patience: Stop once this many epochs in a row have not improved on validation.
+        callbacks: Each is called with an `Epoch` after that epoch's validation, in the first
+            process alone. One that returns True ends the training.
 
     Returns:
         The run, with the metrics of each epoch. `torchcaps.load(out)` gives its model.
@@ -102,6 +112,8 @@ def train(
         (('0', '1'), 8)
     """
     folder = Path(out)
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise TorchcapsError(f"callbacks: expected a list of functions, received {callbacks!r}")
     seed = checked("seed", CountOrZero, seed)
     checked("checkpoint_seconds", Amount, checkpoint_seconds)
     initial = None if init is None else InitialWeights(read_record(init))
@@ -111,12 +123,13 @@ def train(
         "minutes": minutes,
         "batch_size": batch_size,
         "learning_rate": learning_rate,
+        "patience": patience,
     }
     overrides = merged(
         merged({}, as_table("settings", settings or {})),
         {key: value for key, value in {**flags, "options": options}.items() if value is not None},
     )
-    chosen = read_recipe(recipe, name, overrides)
+    read_recipe(recipe, name, overrides)  # A mistake in it shows before the data is read.
     request = {"model": name, "recipe": own_recipe(recipe) or str(recipe), "seed": seed}
     request = as_json(request | overrides | {"init": initial and initial.fingerprint()})
 
@@ -138,29 +151,41 @@ def train(
             processes.on_rank_zero(lambda: _confirm_finished(folder))
             return processes.on_rank_zero(lambda: read_run(folder))
 
+        chosen = read_recipe(recipe, name, overrides, initial.options(loaded) if initial else None)
         plan = make_plan(
             name, loaded, chosen, seed=seed, backend=backend, initial=initial, previous=previous
         )
-        initial = None  # Frees its weights.
+        initial_path, initial = initial.run.path if initial else None, None  # Frees its weights.
+        learner = Learner(plan.model, plan.recipe, seed, machine["precision"], processes)
+        stack.callback(learner.close)
+        batches = Batches(plan.train, plan.recipe, seed, processes)
+        staged = (
+            previous.path != folder
+            if previous
+            else processes.on_rank_zero(lambda: holds_run(folder))
+        )
+        checkpointer = Checkpointer(folder, learner, checkpoint_seconds, staged=staged)
+        stack.callback(checkpointer.close)
+        described, digests = describe_data(
+            plan.data, data, keywords, folder=folder, fingerprint=fingerprint
+        )
         training = {
             "finished": False,
             "kept_epoch": None,
             "seed": seed,
-            "init": None if init is None else str(init),
+            "init": None if init is None else os.fspath(init),
             "recipe": as_json(asdict(plan.recipe)),
-            "data": _describe_data(plan, fingerprint),
+            "data": described,
             "machine": machine,
             "request": request,
         }
-        learner = Learner(plan.model, plan.recipe, seed, machine["precision"], processes)
-        stack.callback(learner.close)
-        batches = Batches(plan.train, plan.recipe, seed, processes)
+        if previous is None:
+            check_settings(overrides, plan, loaded)
+            checkpointer.begin(training)
+        checkpointer.save_digests(digests, initial_path)
         if processes.is_rank_zero:
             announce(plan, machine)
-        if previous is None:
-            processes.on_rank_zero(lambda: _begin(folder, record_text(plan.model, training)))
-        checkpointer = Checkpointer(folder, learner, checkpoint_seconds)
-        loop = Loop(learner, plan.data, batches, checkpointer)
+        loop = Loop(learner, plan.data, batches, checkpointer, callbacks)
         if previous is not None and loop.state.step and processes.is_rank_zero:
             notice("Resuming after step %d.", loop.state.step)
             resuming.warn_of_other_machine(previous, machine)
@@ -176,13 +201,14 @@ def train(
 def _model_name(model: str | None, initial: InitialWeights | None, folder: Path) -> str:
     if not isinstance(model, str | None):
         raise TorchcapsError(
-            f"model: expected a name such as 'capsnet', received a {type(model).__name__}. To "
-            "start from a model's weights, `save` it and pass the folder as `init`."
+            f"model: expected a name such as 'capsnet', received a {type(model).__name__}. A "
+            "module of your own gets one from torchcaps.register_model. To start from a model's "
+            "weights, `save` it and pass the folder as `init`."
         )
     if model in SHIPPED:
         raise TorchcapsError(f"{model} names trained weights: start from them with --init {model}")
     if initial is None:
-        return "capsnet" if model is None else model
+        return default_model() if model is None else model
     if model not in (None, initial.run.model):
         raise TorchcapsError(f"{initial.run.path} holds a {initial.run.model}, not a {model}")
     if folder.resolve() == initial.run.path.resolve():
@@ -211,20 +237,6 @@ def _check_backend(backend: str, device: torch.device) -> None:
             raise TorchcapsError(f"the {backend} back end is not available: {state['reason']}")
         if backend == "cpu" and device.type != "cpu":
             raise TorchcapsError(f"the cpu back end cannot run on {device}: add --device cpu")
-
-
-def _describe_data(plan: Plan, fingerprint: str) -> dict[str, Any]:
-    return {
-        "source": plan.data.source,
-        "fingerprint": fingerprint,
-        "train": len(plan.train),
-        "validation": len(plan.data.validation or ()),
-    }
-
-
-def _begin(folder: Path, record: str) -> None:
-    remove(folder)
-    files.write_text(folder / layout.RECORD, record)
 
 
 def _confirm_finished(folder: Path) -> None:

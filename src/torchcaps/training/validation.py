@@ -1,4 +1,4 @@
-"""Judging an epoch, and choosing among epochs."""
+"""Validating an epoch, and choosing among epochs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,8 @@ from torch import Tensor
 
 from torchcaps.data import Data, Split
 from torchcaps.devices import to_device
-from torchcaps.inference.metrics import measure
-from torchcaps.inference.precision import computing_in
-from torchcaps.inference.scoring import evaluating
+from torchcaps.inference.metrics import MultiLabel, SingleLabel, task_for
+from torchcaps.inference.scoring import forward_batches
 from torchcaps.models import capsule_loss
 from torchcaps.training import health
 from torchcaps.training.learner import Learner
@@ -37,13 +36,15 @@ def validate(learner: Learner, data: Data) -> ValidationResult:
         scores, loss = _scores(learner, data.validation)
         if not scores.isfinite().all() or not loss.isfinite():
             return ValidationResult({}, finite=False)
-        measured = measure(scores, data.validation.labels, data.class_names)
+        measured = task_for(data.multi_label).metrics(
+            scores, data.validation.labels, data.class_names
+        )
         figures = {"validation_loss": loss.item()} | {
             f"validation_{name}": value
             for name, value in measured.items()
             if not isinstance(value, dict | list)
         }
-        if not data.multi_label:
+        if "balanced_accuracy" in measured:
             at_chance = health.is_chance(measured["balanced_accuracy"], data.validation.labels)
     if len(scores) < _FEWEST_TO_JUDGE:
         spaced = slice(None, None, max(1, len(data.train) // _PROBE_IMAGES))
@@ -59,13 +60,12 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
     device, mine = processes.device, processes.share(len(split))
     scores = torch.zeros(len(split), model.config.num_classes, device=device)
     loss, start = torch.zeros((), device=device), mine.start
-    with evaluating(model), computing_in(learner.precision, device):
-        for images, labels in split.subset(mine).batches(learner.recipe.batch_size):
-            images, labels = to_device(images, device), to_device(labels, device)
-            out = model(images)
-            loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
-            scores[start : start + len(images)] = out.scores
-            start += len(images)
+    batches = split.subset(mine).batches(learner.recipe.batch_size)
+    for out, images, labels in forward_batches(model, batches, learner.precision):
+        labels = to_device(labels, device)
+        loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
+        scores[start : start + len(images)] = out.scores
+        start += len(images)
     return processes.all_reduce(scores).cpu(), processes.all_reduce(loss).cpu() / len(split)
 
 
@@ -75,23 +75,30 @@ def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:
     Every class has the same say, so a model gains nothing by ignoring a rare one. The latest epoch
     within one standard error of the best wins: one lucky validation image must not undo an epoch.
     """
-
-    def score(line: Mapping[str, Any]) -> float:
-        precision = line.get("validation_mean_average_precision")
-        return line.get("validation_balanced_accuracy", precision) or 0.0
-
     lines = [line for line in metrics if not line["collapsed"]] or metrics
     if lines and keep == "best":
-        best = max(map(score, lines))
+        best = max(map(_selection_figure, lines))
         error = math.sqrt(max(best * (1 - best), 0) / lines[0].get("validation_count", math.inf))
-        lines = [line for line in lines if score(line) >= best - error]
+        lines = [line for line in lines if _selection_figure(line) >= best - error]
     return lines[-1]["epoch"] if lines else None
+
+
+def epochs_without_progress(metrics: Sequence[Mapping[str, Any]]) -> int:
+    """The epochs since the first that reached the best validation figure."""
+    return len(metrics) - max(metrics, key=_selection_figure)["epoch"]
+
+
+def _task(line: Mapping[str, Any]) -> SingleLabel | MultiLabel:
+    return task_for(f"validation_{MultiLabel.selection_metric}" in line)
+
+
+def _selection_figure(line: Mapping[str, Any]) -> float:
+    return line.get(f"validation_{_task(line).selection_metric}") or 0.0
 
 
 def headline(line: Mapping[str, Any]) -> str:
     """An epoch's most telling figure, in words."""
-    if line.get("validation_mean_average_precision") is not None:
-        return f"validation mAP {line['validation_mean_average_precision']:.2%}"
-    if "validation_accuracy" in line:
-        return f"validation accuracy {line['validation_accuracy']:.2%}"
+    task = _task(line)
+    if (figure := line.get(f"validation_{task.headline_metric}")) is not None:
+        return f"validation {task.headline_title} {figure:.2%}"
     return f"training accuracy {line['train_accuracy']:.2%}"

@@ -1,0 +1,64 @@
+"""What `train` tells the user before its first step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchcaps.data import Split
+from torchcaps.messages import notice, warn
+from torchcaps.models.adaptation import format_size
+from torchcaps.training.batches import epoch_rows
+from torchcaps.training.plan import Plan
+
+_MAX_CLASSES_SHOWN = 30
+_KINDS = ("signals", "images", "volumes")
+
+
+def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
+    """Says what was understood of the data, and what was chosen for it."""
+    _announce_data(plan)
+    model, recipe = plan.model, plan.recipe
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    notice("Model: %s with %s parameters.", model.name, f"{parameters:,}")
+    if adaptations := model.config.adaptations():
+        notice("Adapted to this data: %s.", "; ".join(adaptations))
+    length, unit = (recipe.minutes, "minute") if recipe.minutes else (recipe.epochs, "epoch")
+    notice(
+        "Training: %g %s in batches of %d at a rate of %.3g, in %s on %s%s.",
+        length,
+        unit if length == 1 else f"{unit}s",
+        recipe.batch_size,
+        recipe.learning_rate,
+        machine["precision"],
+        machine["device"],
+        f", in {machine['world_size']} processes" if machine["world_size"] > 1 else "",
+    )
+
+
+def _announce_data(plan: Plan) -> None:
+    data, recipe, kind = plan.data, plan.recipe, _KINDS[plan.model.config.dims - 1]
+    for line in data.summary:
+        notice("%s", line)
+    notice(
+        "Data: %s training and %s validation %s of %s in %d classes%s.",
+        f"{len(plan.train):,}",
+        f"{len(data.validation or ()):,}",
+        kind,
+        format_size(data.preprocessing.shape),
+        len(data.class_names),
+        ", with several labels each" if data.multi_label else "",
+    )
+    splits = [split for split in (data.train, data.validation) if split is not None]
+    counts = zip(*(_counts(split, len(data.class_names)) for split in splits), strict=True)
+    classes = [f"{name} ({sum(n):,})" for name, n in zip(data.class_names, counts, strict=True)]
+    hidden = len(classes) - _MAX_CLASSES_SHOWN
+    more = f" and {hidden:,} more" if hidden > 0 else ""
+    notice("Classes: %s%s.", ", ".join(classes[:_MAX_CLASSES_SHOWN]), more)
+    if (count := len(epoch_rows(plan.train.labels, recipe.balance))) > len(plan.train):
+        notice("Rare classes are repeated, which makes an epoch %s %s.", f"{count:,}", kind)
+    if data.validation is None and recipe.validation:
+        warn("no image can be spared for validation, so the last epoch's weights are kept")
+
+
+def _counts(split: Split, classes: int) -> list[int]:
+    labels = split.labels
+    return (labels.sum(0) if labels.dim() == 2 else labels.bincount(minlength=classes)).tolist()
