@@ -1,4 +1,5 @@
 import gzip
+import warnings
 
 import numpy as np
 import pytest
@@ -230,6 +231,6 @@ def test_the_label_column_can_be_named_or_numbered(load):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("names", [("€", "“x”"), ("±µ°", "½×§"), ("Käfer", "Möwe"), ("é", "ßx")])
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 def test_short_tables_in_every_encoding(load, encoding, names):
+    warnings.filterwarnings("ignore", ".*read as Windows-1252")
     assert label_names(load("a.png;{}\nb.png;{}\n".format(*names), encoding)) == list(names)
