@@ -80,6 +80,11 @@ def staging(folder: Path) -> Path:
     return folder / ".replacement"
 
 
+def holds_staged(folder: Path) -> bool:
+    """Whether a staged run has a checkpoint to resume from."""
+    return all((staging(folder) / name).exists() for name in (layout.RECORD, layout.STATE))
+
+
 def discard_staged(folder: Path) -> None:
     shutil.rmtree(staging(folder), ignore_errors=True)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchcaps.models import adaptation
 from torchcaps.models.config import Config
 from torchcaps.models.output import Output, Trace
-from torchcaps.nn import Couplings, MaskedDecoder, record_couplings
+from torchcaps.nn import MaskedDecoder, record_couplings
 from torchcaps.nn.routed import RoutedLayer
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
 from torchcaps.ops.precision import at_least_float32, result_dtype
@@ -68,14 +68,10 @@ class Classifier(nn.Module):
 
     def trace(self, images: Tensor) -> Trace:
         """Runs the model and also returns its couplings and the features behind its scores."""
-        out, couplings = self._routed(images)
+        with record_couplings(self) as couplings:
+            out = self(images)
         features = next(each for each in (out.capsules, out.logits, out.scores) if each is not None)
         return Trace(out, features, tuple(each.values for each in couplings))
-
-    def _routed(self, images: Tensor) -> tuple[Output, list[Couplings]]:
-        """The output, and what each routed layer sent where."""
-        with record_couplings(self) as couplings:
-            return self(images), couplings
 
     def decode(self, capsules: Tensor, classes: Tensor | None = None) -> Tensor:
         """Pictures from capsules [B, J, D]: from each given class's capsule, else the longest."""

@@ -15,7 +15,7 @@ from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
 from torchcaps.models.config import Repeats
 from torchcaps.models.output import Output
 from torchcaps.models.registry import register_model
-from torchcaps.nn import Couplings, DenseCapsules, DynamicCapsules, PrimaryCapsules, create_routing
+from torchcaps.nn import DenseCapsules, DynamicCapsules, PrimaryCapsules, create_routing
 from torchcaps.nn.convolution import Convolution
 from torchcaps.nn.window import Window
 from torchcaps.settings import Amount, Count, CountOrZero
@@ -164,7 +164,7 @@ class CapsNet(CapsuleClassifier):
             if config.routing == "dynamic"
             else DenseCapsules(*sizes, routing=config.routing, **options)
         )
-        self.loss, self._grid = self.classes.loss, (*config.grid(), config.channels)
+        self.loss = self.classes.loss
         self._add_decoder(config)
         self._crop, self._input_mean = config.crop, config.input_mean
         self._scale_weights()
@@ -192,15 +192,3 @@ class CapsNet(CapsuleClassifier):
         if isinstance(self.classes, DenseCapsules):
             return self._output_of_layer(self.classes, u)
         return self._output_of_capsules(self.classes(u))
-
-    def _routed(self, images: Tensor) -> tuple[Output, list[Couplings]]:
-        out, couplings = super()._routed(images)
-        return out, [self._on_grid(each) for each in couplings]
-
-    def _on_grid(self, couplings: Couplings) -> Couplings:
-        evidence = couplings.evidence
-        return replace(
-            couplings,
-            values=couplings.values.unflatten(2, self._grid),
-            evidence=None if evidence is None else evidence.unflatten(1, self._grid),
-        )

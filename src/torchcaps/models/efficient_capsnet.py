@@ -93,10 +93,12 @@ class EfficientCapsNet(CapsuleClassifier):
         I, K, C = config.channels, config.primary_size, config.stem_channels
         widths = (config.input_shape[0], C, 2 * C, 2 * C, I * K)
         norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[config.dims - 1]
-        self.stem = nn.Sequential()
+        self.convolutions, self.norms = nn.ModuleList(), nn.ModuleList()
         for index, window in enumerate(config.windows()):
-            self.stem.append(Convolution(widths[index], widths[index + 1], window, relu=True))
-            self.stem.append(norm(widths[index + 1], eps=1e-3, momentum=config.momentum))
+            self.convolutions.append(
+                Convolution(widths[index], widths[index + 1], window, relu=True)
+            )
+            self.norms.append(norm(widths[index + 1], eps=1e-3, momentum=config.momentum))
         self.primary = _Depthwise(I * K, config.depthwise_kernel())
         self.classes = DenseCapsules(
             I, K, config.num_classes, config.capsule_size, routing=config.routing, min_length=0
@@ -108,13 +110,17 @@ class EfficientCapsNet(CapsuleClassifier):
     def _initialise(self) -> None:
         """He normal, but Glorot normal in the decoder's last layer."""
         decoding: list[Any] = list(self.decoder.layers) if self.decoder else []
-        for layer in [*list(self.stem)[::2], *decoding]:
+        for layer in [*self.convolutions, *decoding]:
             fan_out, fan_in = layer.weight.flatten(1).shape
             fan = fan_in + fan_out if layer in decoding[-1:] else fan_in
             truncated_normal_(layer.weight, math.sqrt(2 / fan) / _TRUNCATED_STD)
 
     def _classify(self, images: Tensor) -> Output:
-        s = self.primary(self.stem(images)).unflatten(1, self._capsules)
+        x = images
+        for convolution, norm in zip(self.convolutions, self.norms, strict=True):
+            # With channels last, torch's batch norm on the CPU gets only two digits of a gradient.
+            x = norm(convolution(x).contiguous())
+        s = self.primary(x).unflatten(1, self._capsules)
         return self._output_of_layer(self.classes, self.classes.routing.primary(s))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcaps import files
 from torchcaps.checkpoint import layout
-from torchcaps.checkpoint.folder import adopt_staged, discard_staged, remove, staging
+from torchcaps.checkpoint.folder import adopt_staged, discard_staged, holds_staged, remove, staging
 from torchcaps.checkpoint.provenance import Digests, write_digests
 from torchcaps.checkpoint.record import record_text
 from torchcaps.errors import TorchcapsError
@@ -150,8 +150,5 @@ class Checkpointer:
 
     def close(self) -> None:
         """Leaves no trace of a staged run that has nothing to resume from."""
-        if (
-            self._learner.processes.is_rank_zero
-            and not (staging(self.folder) / layout.STATE).exists()
-        ):
+        if self._learner.processes.is_rank_zero and not holds_staged(self.folder):
             discard_staged(self.folder)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torchcaps import files
-from torchcaps.checkpoint import Run, layout
-from torchcaps.checkpoint.folder import holds_run, staging
+from torchcaps.checkpoint import Run
+from torchcaps.checkpoint.folder import holds_run, holds_staged, staging
 from torchcaps.checkpoint.record import read_record
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
@@ -34,9 +34,7 @@ def run_to_resume(
         overwrite: Whether the run may be replaced.
     """
     with files.writing(folder):
-        if resume and all(
-            (staging(folder) / name).exists() for name in (layout.RECORD, layout.STATE)
-        ):
+        if resume and holds_staged(folder):
             staged = read_record(staging(folder))
             if not _reason_to_refuse(staged, request, fingerprint):
                 return staged
