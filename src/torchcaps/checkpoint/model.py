@@ -128,11 +128,13 @@ def build(record: Run) -> Classifier:
             f"{record.path} needs a newer torchcaps or code of your own: {error}"
         ) from error
     try:
-        return _create(record.model, record.options, record, record.preprocessing, 0)
+        model = _create(record.model, record.options, record, record.preprocessing, 0)
     except (TorchcapsError, TypeError, RuntimeError) as error:
         raise TorchcapsError(
             f"{record.path / layout.RECORD} is damaged or needs a newer torchcaps: {error}"
         ) from error
+    model.familiarity_threshold = record.familiarity_threshold
+    return model
 
 
 def _create(

@@ -14,6 +14,7 @@ from torchcaps.checkpoint.shipped import SHIPPED, run_folder
 from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
+from torchcaps.settings import checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Run:
             has ended, `finished` is true and `kept_epoch` names the epoch of the weights.
             Empty for a model that was written by `save`.
         metrics: One dictionary for each finished epoch.
+        familiarity_threshold: The familiarity that 95% of the validation images reached, or None.
     """
 
     path: Path
@@ -41,6 +43,7 @@ class Run:
     preprocessing: Preprocessing
     training: dict[str, Any]
     metrics: tuple[dict[str, Any], ...] = ()
+    familiarity_threshold: float | None = None
 
     def __fspath__(self) -> str:
         """Lets a run stand wherever its folder does."""
@@ -88,6 +91,9 @@ def read_record(run: files.PathLike) -> Run:
             multi_label=_entry(record, "multi_label", bool),
             preprocessing=Preprocessing.from_dict(_entry(record, "preprocessing", dict)),
             training=_entry(record, "training", dict),
+            familiarity_threshold=checked(
+                "familiarity_threshold", float | None, record.get("familiarity_threshold")
+            ),
         )
         _check_agreement(found.options, found.class_names, found.preprocessing)
     except TorchcapsError as error:
@@ -112,6 +118,7 @@ def record_text(model: Classifier, training: Mapping[str, Any]) -> str:
         "class_names": class_names,
         "multi_label": bool(model.multi_label),
         "preprocessing": preprocessing.to_dict(),
+        "familiarity_threshold": model.familiarity_threshold,
         "training": training,
     }
     return json.dumps(record, indent=2) + "\n"

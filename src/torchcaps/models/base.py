@@ -30,6 +30,7 @@ class Classifier(nn.Module):
         multi_label: Whether an image may hold several classes.
         preprocess: For a loaded run, turns a PIL image into the tensor [C, H, W] that the model
             expects; otherwise None.
+        familiarity_threshold: The familiarity that 95% of its validation images reached, or None.
         decoder: The decoder, or None.
         capsule_size: The size D of its class capsules, or None if it has none.
         longest_capsule: The length of a class capsule that scores 1.
@@ -44,6 +45,7 @@ class Classifier(nn.Module):
     longest_capsule = 1.0
     features: str | None = None
     loss = "margin"
+    evidence_layer: str | None = None  # Its output [B, C, *grid] stands in for the pixels.
     may_skip_weights = False  # Whether a step may leave some weight without a gradient.
 
     def __init__(self, config: Config) -> None:
@@ -51,6 +53,7 @@ class Classifier(nn.Module):
         self.config = config
         self.class_names = [str(index) for index in range(config.num_classes)]
         self.multi_label = False
+        self.familiarity_threshold: float | None = None
         self.preprocess: Callable[..., Tensor] | None = None
 
     def forward(

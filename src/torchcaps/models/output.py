@@ -20,6 +20,8 @@ class Output(NamedTuple):
         reconstruction_weight: [B], the default weight of the squared error summed over pixels.
         absent_weight: [B], the default weight of absent classes in the margin loss.
         activations: [B, J], from a network that trains by the spread loss.
+        familiarity: [B], from a network that has a better measure than its highest score of how
+            much an input is like its training data.
     """
 
     scores: Tensor
@@ -29,6 +31,7 @@ class Output(NamedTuple):
     reconstruction_weight: Tensor | None = None
     absent_weight: Tensor | None = None
     activations: Tensor | None = None
+    familiarity: Tensor | None = None
 
 
 class Trace(NamedTuple):
