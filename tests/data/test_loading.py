@@ -117,7 +117,8 @@ def test_the_test_split_decides_nothing():
 
 def test_labels_are_matched_to_a_run_by_name():
     source = (IMAGES, ["cafe\u0301", "DOG", "07", "ant"])
-    data = load_data(source, class_names=["dog", "7", "bee", "ant", "café"])
+    with pytest.warns(TorchcapsWarning, match="'DOG as dog', '07 as 7'"):
+        data = load_data(source, class_names=["dog", "7", "bee", "ant", "café"])
     assert data.train.labels.tolist() == [4, 0, 1, 3]
     with pytest.raises(TorchcapsError, match="'A'"):
         load_data((IMAGES, list("aAaA")), class_names=["a", "b"])

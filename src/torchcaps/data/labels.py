@@ -11,8 +11,9 @@ import numpy as np
 
 from torchcaps.data import limits
 from torchcaps.data.listing import natural_key
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, warn
+from torchcaps.messages import format_list, warn
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
 
@@ -29,6 +30,14 @@ class Labels:
         """Whether an image may have no label or more than one."""
         return self.values.ndim == 2
 
+    def subset(self, rows: Sequence[int]) -> "Labels":
+        """The labels of some images, without the names that only the others had."""
+        values = self.values[list(rows)]
+        if not self.several:
+            return from_names(self.names[code] for code in values)
+        kept = np.flatnonzero(values.any(axis=0) | ~self.values.any(axis=0))
+        return Labels(values[:, kept], tuple(self.names[code] for code in kept))
+
 
 def is_number(text: str) -> bool:
     """Whether text is a decimal number."""
@@ -42,6 +51,28 @@ def clean_name(name: object) -> str:
 
 def _loose(name: str) -> str | Decimal:
     return Decimal(name) if is_number(name) else unicodedata.normalize("NFKC", name).casefold()
+
+
+def report_merged(spellings: Iterable[tuple[str, str]], where: object, what: str = "class") -> None:
+    """Given pairs of a text and the name that it is read as, list the texts that share a name."""
+    by_name: dict[str, dict[str, None]] = defaultdict(dict)
+    for text, name in spellings:
+        by_name[name][text] = None
+    merged = [list(texts) for texts in by_name.values() if len(texts) > 1]
+    if visible := [texts for texts in merged if len(set(map(clean_name, texts))) > 1]:
+        shown = "; ".join(format_list(texts) for texts in visible[:10])
+        more = f"; and {len(visible) - 10:,} more" if len(visible) > 10 else ""
+        warn(f"{where}: different spellings are read as one {what}: {shown}{more}")
+    elif merged:
+        note(f"Merged, as they differ only in spaces or encoding: {format_list(merged[0])}.")
+
+
+def group_names(groups: np.ndarray, count: int, where: object) -> np.ndarray:
+    """Whole numbers or text [N] or [N,1], as names [N]."""
+    if groups.shape not in ((count,), (count, 1)):
+        raise TorchcapsError(f"{where}: {count:,} images need as many groups, not {groups.shape}")
+    values = enumerate(groups.ravel().tolist())
+    return np.array([_name(value, f"{where}, index {i}", "group") for i, value in values])
 
 
 def from_names(names: Iterable[str]) -> Labels:
@@ -95,17 +126,19 @@ def from_array(array: np.ndarray, where: object) -> Labels:
     merged = from_names(
         _name(value, f"{where}, index {i}") for value, i in zip(distinct, first, strict=True)
     )
+    if array.dtype.kind == "U":
+        report_merged(((text, clean_name(text)) for text in distinct.tolist()), where)
     return Labels(merged.values[codes], merged.names)
 
 
-def _name(value: object, where: str) -> str:
+def _name(value: object, where: str, what: str = "label") -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
     if isinstance(value, str) and value.strip():
         return clean_name(value)
     if isinstance(value, int | float | np.number | np.bool_) and float(value).is_integer():
         return str(int(value))
-    raise TorchcapsError(f"{where}: the label {str(value)!r} is neither a whole number nor a name")
+    raise TorchcapsError(f"{where}: the {what} {str(value)!r} is neither a whole number nor a name")
 
 
 def renamed(found: Labels, names: Sequence[object]) -> Labels | None:
@@ -176,10 +209,14 @@ def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
     loose = defaultdict(list)
     for name, place in exact.items():
         loose[_loose(name)].append(place)
-    places, present = [], set(names)
+    places, present, taken = [], set(names), []
     for name in names:
         alike = [place for place in loose[_loose(name)] if classes[place] not in present]
         if name not in exact and len(alike) == 1:
-            notice("The label %r is taken for the class %r.", name, classes[alike[0]])
+            taken.append(f"{name} as {classes[alike[0]]}")
         places.append(exact.get(name, alike[0] if len(alike) == 1 else -1))
+    if taken:
+        warn(
+            f"some labels are read as a class that is spelled differently: {format_list(taken, 10)}"
+        )
     return np.array(places, np.int64)

@@ -67,10 +67,22 @@ def entries(folder: Path, hidden: list[Path] | None = None) -> tuple[list[Path],
     with reading(folder), os.scandir(folder) as scan:
         for entry in sorted(scan, key=lambda entry: natural_key(entry.name)):
             if not is_litter(entry.name):
-                (folders if entry.is_dir() else files).append(folder / entry.name)
+                (folders if _is_folder(entry) else files).append(folder / entry.name)
             elif hidden is not None and has_image_suffix(entry.name) and entry.name[:2] != "._":
                 hidden.append(folder / entry.name)
     return folders, files
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link in a circle, or into a closed folder; see `dead_ends`
+        return False
+
+
+def dead_ends(files: Iterable[Path]) -> list[Path]:
+    """The links that lead nowhere, and so may stand for folders."""
+    return [file for file in files if not os.path.exists(file)]  # noqa: PTH110 (never raises)
 
 
 def _walk(folder: Path, hidden: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -95,7 +107,7 @@ def images_under(folder: Path, left_out: list[Path]) -> list[Path]:
 def warn_not_images(left_out: list[Path]) -> None:
     """Name the files that were passed over."""
     if left_out:
-        warn(f"left out, because they are hidden or not images: {format_list(left_out)}")
+        warn(f"left out, as they are hidden, broken links or not images: {format_list(left_out)}")
 
 
 def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -1,6 +1,7 @@
 """`load_data`: from any source to splits that share their classes and their preprocessing."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral
@@ -9,19 +10,29 @@ from typing import Any
 import numpy as np
 
 from torchcaps.data import labels as labelling
+from torchcaps.data.damage import naming_damaged, refuse_damaged, without_damaged
 from torchcaps.data.fitting import fit_image
 from torchcaps.data.listing import SPLITS
 from torchcaps.data.parts import Drawing, Layers, RawSplit, ReadOptions, rows_per_chunk
 from torchcaps.data.pixels import BYTE, UNIT, Range, as_unit, range_for_training
 from torchcaps.data.preprocessing import Preprocessing, common_background
 from torchcaps.data.readers import describe, open_source
+from torchcaps.data.remarks import gathering_remarks
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.storage import store
-from torchcaps.data.summary import recording
+from torchcaps.data.summary import note, recording
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, notice, warn
 
 LARGEST_DEFAULT_SIDE = 224
+_APPLIES_TO = {
+    "label_column": "tables, and no table is read here",
+    "split_column": "tables, and no table is read here",
+    "group_column": "tables, and no table is read here",
+    "group_folders": "pictures in folders CLASS/GROUP, labelled by those folders",
+    "channels_last": "arrays and tables of pixels, whose layout may be open",
+    "pixel_range": "raw arrays, tables of pixels and pictures of more than 8 bits",
+}
 
 
 def load_data(
@@ -43,11 +54,14 @@ def load_data(
     """Read labelled images.
 
     The classes and the preprocessing come from the training split alone, unless they are given.
+    An option that does not apply to the source is an error. With both `class_names` and
+    `preprocessing` it may be a run's, for other data, and is only listed in `ignored_options`.
 
     Args:
         source: A path; `"mnist-sample"`, `"mnist"`, `"fashion-mnist"` or `"cifar10"`; a pair
-            (images, labels); a torch `Dataset` of (image, label); a `Data`; or a dict of these
-            with the keys `train`, `validation` and `test`. An existing path wins over a name.
+            (images, labels) or a triple (images, labels, groups); a torch `Dataset` of
+            (image, label); a `Data`; or a dict of these with
+            the keys `train`, `validation` and `test`. An existing path wins over a name.
             `"multimnist"` and `"generated-affnist"` are made from MNIST, or from the copy that
             follows a colon, as in `"multimnist:mnist-sample"`.
         class_names: A run's classes. Labels are matched to them by name.
@@ -77,14 +91,9 @@ def load_data(
     classes = None if class_names is None else _checked_classes(class_names)
     if preprocessing is not None:
         _check_agreement(preprocessing, size, fit, pixel_range)
-    if isinstance(source, Data):
-        if _is_ready(source, classes, preprocessing, multi_label, size, fit):
-            return source
-        pixel_range = None  # its pixels are already scaled
-    expected = preprocessing.shape if preprocessing else (1, *size) if size else None
     from_run = classes is not None and preprocessing is not None
     options = ReadOptions(
-        shape=expected,
+        shape=preprocessing.shape if preprocessing else (1, *size) if size else None,
         channels_last=channels_last,
         label_column=label_column,
         split_column=split_column,
@@ -94,25 +103,54 @@ def load_data(
         class_names=classes,
         from_run=from_run,
     )
-    with recording() as summary:
+    inherited: tuple[str, ...] = ()
+    if isinstance(source, Data):
+        if pixel_range is not None and tuple(pixel_range) != source.preprocessing.pixel_range:
+            _refuse(["pixel_range"], source, options)
+        _refuse(_given(options), source, options)
+        if _is_ready(source, classes, preprocessing, multi_label, size, fit):
+            return source
+        pixel_range, inherited = None, source.summary  # its pixels are already scaled
+
+    with recording() as summary, gathering_remarks():
         readers = open_source(source, options)
         # With a run's settings the caller is probably evaluating, and may never read the rest.
         needed = ["test"] if from_run and "test" in readers else [s for s in SPLITS if s in readers]
         first = readers[needed[0]](options)
-        if classes is None:
-            classes = labelling.class_list(first.labels, first.title)
         if multi_label is None:
             multi_label = first.labels.several
-        options = replace(options, class_names=classes, multi_label=multi_label)
-        parts = {name: cache(partial(read, options)) for name, read in readers.items()}
-        parts[needed[0]] = cache(lambda: first)
-        settings = preprocessing or _choose_preprocessing(first, size, fit, pixel_range)
+        known = classes or labelling.class_list(first.labels, first.title)
+        later = replace(options, class_names=known, multi_label=multi_label)
+        raws = [first, *(readers[name](later) for name in needed[1:])]
+        if first.groups is None:
+            summary.used_options -= {"group_column", "group_folders"}
+        ignored = [name for name in _given(options) if name not in summary.used_options]
+        _refuse(ignored, source, options)
+        if skip_damaged:
+            raws = without_damaged(raws)
+        classes = classes or tuple(filter(set(raws[0].labels.names).__contains__, known))
+        opened = dict(zip(needed, raws, strict=True))
+        _report_groups(opened)
 
-        splits = {name: _split(raw, classes, multi_label, settings) for name, raw in parts.items()}
-        for name in needed:  # a mistake in any label or file shows now, and not after training
-            len(splits[name])
-        for name in needed:
-            splits[name].images(slice(0))
+        def raw(name: str) -> RawSplit:
+            if name not in opened:
+                found = readers[name](later)
+                if found.unreadable and not skip_damaged:
+                    refuse_damaged([found])
+                opened[name] = without_damaged([found])[0] if skip_damaged else found
+            return opened[name]
+
+        with naming_damaged([] if skip_damaged else raws):
+            settings = preprocessing or _choose_preprocessing(raws[0], size, fit, pixel_range)
+            # 8-bit pictures have no other scale than that of bytes.
+            is_settled = not preprocessing and "pixel_range" not in summary.used_options
+            if is_settled and pixel_range is not None and tuple(pixel_range) != BYTE:
+                _refuse(["pixel_range"], source, options)
+            splits = {s: _split(partial(raw, s), classes, multi_label, settings) for s in readers}
+            for name in needed:  # a mistake in any label or file shows now, and not after training
+                len(splits[name])
+            for name in needed:
+                splits[name].images(slice(0))
     if preprocessing is None:
         settings = replace(settings, background=_background(splits[needed[0]], settings))
     return Data(
@@ -123,8 +161,38 @@ def load_data(
         multi_label=multi_label,
         preprocessing=settings,
         source=describe(source),
-        summary=tuple(summary.lines),
+        summary=tuple(dict.fromkeys([*inherited, *summary.lines])),
+        ignored_options=tuple(ignored),
     )
+
+
+def _given(options: ReadOptions) -> list[str]:
+    """The options that were set, of those that only some sources have a use for."""
+    return [n for n in _APPLIES_TO if getattr(options, n, None) != getattr(ReadOptions, n, None)]
+
+
+def _refuse(unused: Sequence[str], source: Any, options: ReadOptions) -> None:
+    if unused and not options.from_run:
+        what = "data that is already loaded" if isinstance(source, Data) else describe(source)
+        raise TorchcapsError(
+            f"{unused[0]} does not apply to {what}: it is for {_APPLIES_TO[unused[0]]}"
+        )
+
+
+def _report_groups(raws: Mapping[str, RawSplit]) -> None:
+    groups = {
+        name: set(raw.groups.tolist()) for name, raw in raws.items() if raw.groups is not None
+    }
+    if not groups:
+        return
+    note("Groups: " + ", ".join(f"{len(groups.get(n, ())) or 'none'} in {n}" for n in raws) + ".")
+    shared = [
+        f"{len(both):,} in both {one} and {other} ({format_list(sorted(both), 3)})"
+        for one, other in itertools.combinations(groups, 2)
+        if (both := groups[one] & groups[other])
+    ]
+    if shared:
+        warn(f"the data's own splits share groups, which flatters the scores: {'; '.join(shared)}")
 
 
 def _checked_size(size: Any) -> tuple[int, int] | None:
@@ -177,9 +245,9 @@ def _is_ready(
 
 
 def _choose_preprocessing(
-    part: RawSplit, size: tuple[int, int] | None, fit: str | None, scale: Range | None
+    raw: RawSplit, size: tuple[int, int] | None, fit: str | None, scale: Range | None
 ) -> Preprocessing:
-    (channels, height, width), seen = part.survey()
+    (channels, height, width), seen = raw.survey()
     if size is None:
         shrink = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
         size = max(1, round(height * shrink)), max(1, round(width * shrink))
@@ -192,39 +260,40 @@ def _choose_preprocessing(
             notice("Pixels are scaled from %g..%g to 0..1; pixel_range sets another range.", *scale)
         if seen is not None and 0 < seen[1] < scale[1] / 8:
             warn(
-                f"{part.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the images "
+                f"{raw.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the images "
                 "are nearly black; if they use another scale, give it as pixel_range"
             )
     return Preprocessing((channels, *size), fit=fit or "stretch", pixel_range=scale)
 
 
 def _split(
-    part: Callable[[], RawSplit],
+    raw: Callable[[], RawSplit],
     classes: tuple[str, ...],
     multi_label: bool,
     settings: Preprocessing,
 ) -> Split:
-    images = cache(lambda: store(part(), settings))
+    images = cache(lambda: store(raw(), settings))
     return Split(
         settings.shape,
-        lambda: labelling.encode(part().labels, classes, multi_label, part().where),
+        lambda: labelling.encode(raw().labels, classes, multi_label, raw().where),
         lambda rows: images()[rows],
-        lambda index: part().name(index),
-        lambda: _drawing(part(), classes, settings),
+        lambda index: raw().name(index),
+        lambda: _drawing(raw(), classes, settings),
+        lambda: raw().groups,
     )
 
 
-def _drawing(part: RawSplit, classes: tuple[str, ...], settings: Preprocessing) -> Drawing | None:
-    """A generated part's fresh draws, with the classes and the shape of its stored images."""
-    if (draw := part.draw) is None:
+def _drawing(raw: RawSplit, classes: tuple[str, ...], settings: Preprocessing) -> Drawing | None:
+    """A generated split's fresh draws, with the classes and the shape of its stored images."""
+    if (draw := raw.draw) is None:
         return None
-    places = labelling.class_places(part.labels.names, classes)
+    places = labelling.class_places(raw.labels.names, classes)
 
     def converted(rows: np.ndarray, seed: int) -> Layers:
         images, objects = draw(rows, seed)
         if images.shape[2:] != settings.shape:
             flat = images.reshape(-1, *images.shape[2:])
-            fitted = [fit_image(each, settings.shape, settings.fit, part.title) for each in flat]
+            fitted = [fit_image(each, settings.shape, settings.fit, raw.title) for each in flat]
             images = np.array(fitted).reshape(*objects.shape, *settings.shape)
         return Layers(as_unit(images), places[objects])
 

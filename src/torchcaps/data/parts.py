@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -22,6 +22,7 @@ from torchcaps.data.pixels import (
     rescale,
 )
 from torchcaps.data.preprocessing import Preprocessing, convert
+from torchcaps.data.summary import mark_used
 from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
 
@@ -76,6 +77,8 @@ class RawSplit:
         files: What the pixels are read from, if that is files: a cache is valid while they last.
         place: Where an image is listed, if its title and name do not say.
         draw: In a generated set, makes rows anew; their classes index the labels' names.
+        groups: The name of each image's group, if the source has groups.
+        unreadable: Why each picture that the reader had to leave out cannot be read.
     """
 
     title: str
@@ -84,6 +87,8 @@ class RawSplit:
     files: Sequence[Path]
     place: Callable[[int], str] | None = field(default=None, kw_only=True)
     draw: Drawing | None = field(default=None, kw_only=True)
+    groups: np.ndarray | None = field(default=None, kw_only=True)
+    unreadable: Sequence[str] = field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.labels.values)
@@ -123,6 +128,10 @@ class ArraySplit(RawSplit):
         """The options, by the name under which the cache reads them."""
         return self.options
 
+    def __post_init__(self) -> None:
+        if not self.scale:  # a format that settles the scale also settles the layout
+            mark_used("channels_last")
+
     def _batches(self) -> Iterator[np.ndarray]:
         for chunk in self.chunks():
             check_numeric(chunk.dtype, self.title)
@@ -143,6 +152,8 @@ class ArraySplit(RawSplit):
 
     def survey(self) -> Survey:
         shape, seen = self._measured
+        if not self.scale:
+            mark_used("pixel_range")
         return Survey(shape, None if self.scale else seen)
 
     def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
@@ -171,12 +182,27 @@ class PictureSplit(RawSplit):
     pixels: Callable[[int], tuple[np.ndarray, bool]]
     header: Callable[[int], tuple[int, int, bool]]
 
+    def subset(self, rows: Sequence[int]) -> "PictureSplit":
+        """Only these pictures."""
+        return replace(
+            self,
+            labels=self.labels.subset(rows),
+            name=lambda index: self.name(rows[index]),
+            files=[self.files[row] for row in rows],
+            place=lambda index: self.where(rows[index]),
+            groups=None if self.groups is None else self.groups[list(rows)],
+            pixels=lambda index: self.pixels(rows[index]),
+            header=lambda index: self.header(rows[index]),
+        )
+
     def survey(self) -> Survey:
         sample = (
             np.linspace(0, len(self) - 1, min(len(self), _SURVEYED)).round().astype(int).tolist()
         )
         headers = [self.header(index) for index in sample]
         size = _typical_size(Counter((height, width) for height, width, _ in headers))
+        if any(deep for _, _, deep in headers):
+            mark_used("pixel_range")
         all_deep = all(deep for _, _, deep in headers)
         # Deep pictures are all read, since any of them may hold the extremes.
         indices = range(len(self)) if all_deep else sample

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchcaps.data import partition
 from torchcaps.data.parts import Drawing, rows_per_chunk
 from torchcaps.data.pixels import Shape, as_array, as_unit
 from torchcaps.data.preprocessing import Preprocessing
@@ -51,10 +52,11 @@ class Split:
         stored: Callable[[np.ndarray], np.ndarray],
         name: Callable[[int], str],
         drawing: Callable[[], Drawing | None] = lambda: None,
+        groups: Callable[[], np.ndarray | None] = lambda: None,
     ) -> None:
         # Functions, so that a split that nobody reads is never decoded.
         self._shape, self._labels, self._stored, self._name = shape, cache(labels), stored, name
-        self._drawing = cache(drawing)
+        self._drawing, self._groups = cache(drawing), cache(groups)
 
     def __len__(self) -> int:
         return len(self._labels())
@@ -66,6 +68,11 @@ class Split:
     def labels(self) -> torch.Tensor:
         """Class indices, int64 [N]; for multi-label data, bool [N,J]."""
         return torch.from_numpy(self._labels())
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The name of each image's group [N], such as its patient; None without groups."""
+        return self._groups()
 
     def images(self, indices: Indices) -> torch.Tensor:
         """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1."""
@@ -113,6 +120,7 @@ class Split:
             lambda chosen: self._stored(rows[chosen]),
             lambda index: self._name(int(rows[index])),
             drawing,
+            lambda: None if self.groups is None else self.groups[rows],
         )
 
     def batches(self, batch_size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -140,6 +148,8 @@ class Split:
     def _digest(self, digest: Any) -> None:
         digest.update(ascii((self._shape, self._labels().shape)).encode())
         digest.update(self._labels().tobytes())
+        if self.groups is not None:
+            digest.update(ascii(self.groups.tolist()).encode())
         step = rows_per_chunk((0, *self._shape))
         for start in range(0, len(self), step):
             digest.update(self._stored(self._rows(slice(start, start + step))).tobytes())
@@ -153,12 +163,21 @@ class Split:
             images[~mine] = as_unit(other._stored(rows[~mine] - count))
             return images
 
+        def groups() -> np.ndarray | None:
+            if self.groups is None or other.groups is None:
+                return None
+            return np.concatenate([self.groups, other.groups])
+
         return Split(
             self._shape,
             lambda: np.concatenate([self._labels(), other._labels()]),
             stored,
             lambda index: self._name(index) if index < count else other._name(index - count),
+            groups=groups,
         )
+
+    def _ungrouped(self) -> "Split":
+        return Split(self._shape, self._labels, self._stored, self._name, self._drawing)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,7 +215,7 @@ class Data:
     ignored_options: tuple[str, ...] = ()
 
     def fingerprint(self) -> str:
-        """A hash of the class names and of every training and validation pixel and label.
+        """A hash of the class names and of every training and validation pixel, label and group.
 
         It does not depend on the test split, nor on where the files lie.
         """
@@ -209,6 +228,8 @@ class Data:
 
     def with_validation(self, fraction: float, *, seed: int, limit: int | None = None) -> "Data":
         """Set aside a share of each class, unless the source has its own validation split.
+
+        Groups are taken whole, so with groups the share is only approximate.
 
         Args:
             fraction: The share of the training images, at least 0 and below 1.
@@ -224,44 +245,75 @@ class Data:
         if self.validation is not None or self.train is None or fraction == 0:
             return self
         count = max(1, round(fraction * len(self.train)))
-        taken = _stratified(
-            self.train._labels(), count if limit is None else min(count, limit), seed
-        )
+        count = count if limit is None else min(count, limit)
+        labels, groups = self.train._labels(), self.train.groups
+        if groups is None:
+            taken = partition.hold_out(labels, count, seed)
+        else:
+            taken = partition.hold_out_groups(labels, groups, count, limit, seed)
         if not taken.any():
             return self
         return replace(self, train=self.train.subset(~taken), validation=self.train.subset(taken))
+
+    def without_groups(self) -> "Data":
+        """The same data as if it had no groups, also in its fingerprint."""
+        splits = (self.train, self.validation, self.test)
+        train, validation, test = (None if s is None else s._ungrouped() for s in splits)
+        return replace(self, train=train, validation=validation, test=test)
+
+    def fold_indices(self, count: int, *, seed: int) -> list[np.ndarray]:
+        """The rows of each of `folds`, among the training images and then the validation images."""
+        if count < 2:
+            raise TorchcapsError(f"there must be at least 2 folds, not {count}")
+        splits = [split for split in (self.train, self.validation) if split is not None]
+        if not splits:
+            raise TorchcapsError(f"{self.source} has no training images to divide into folds")
+        if splits[0].is_generated:
+            raise TorchcapsError(f"{self.source} is generated, so its folds would share digits")
+        if len({split.groups is None for split in splits}) > 1:
+            raise TorchcapsError(
+                f"{self.source}: folds need groups for both the training and the validation "
+                "images, or for neither"
+            )
+        pool = self._pooled()
+        folds = partition.assign_folds(pool._labels(), pool.groups, self.class_names, count, seed)
+        return [np.flatnonzero(folds == fold) for fold in range(count)]
+
+    def folds(self, count: int, *, seed: int) -> list["Data"]:
+        """Divide the training and validation images for cross-validation.
+
+        The folds have similar shares of each class, and no group lies in two of them. The source's
+        own test split is in none.
+
+        Returns:
+            For each fold, data with that fold as `test`, the rest as `train` and no `validation`.
+
+        Raises:
+            TorchcapsError: A class has fewer images, or groups, than there are folds.
+
+        Examples:
+            >>> from torchcaps.data import load_data
+            >>> [len(fold.test) for fold in load_data("mnist-sample").folds(4, seed=0)]
+            [1000, 1000, 1000, 1000]
+        """
+        held_out, pool = self.fold_indices(count, seed=seed), self._pooled()
+        rows = np.arange(len(pool))
+        return [
+            replace(
+                self,
+                train=pool.subset(np.delete(rows, fold)),
+                validation=None,
+                test=pool.subset(fold),
+            )
+            for fold in held_out
+        ]
 
     def for_evaluation(self) -> tuple[Split, bool]:
         """The test split, else everything; and whether training images may be among them."""
         if self.test is not None:
             return self.test, False
+        return self._pooled(), self.train is not None
+
+    def _pooled(self) -> Split:
         splits = [split for split in (self.train, self.validation) if split is not None]
-        everything = splits[0] if len(splits) == 1 else splits[0]._followed_by(splits[1])
-        return everything, self.train is not None
-
-
-def _stratified(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Mark up to `count` images, in proportion to their classes."""
-    # Unlike the newer generators, this one's stream is frozen: a seed's split never changes.
-    order = np.random.RandomState(seed % 2**32).permutation(len(labels))
-    shuffled = labels[order]
-    spare = np.ones(len(labels), bool)
-    if labels.ndim == 1:
-        strata = shuffled
-        spare[np.unique(strata, return_index=True)[1]] = False
-    else:
-        # An image counts for its rarest label, and the first image of every label stays.
-        frequency = shuffled.sum(axis=0)
-        rarest_first = np.argsort(frequency, kind="stable")
-        strata = np.where(shuffled.any(axis=1), shuffled[:, rarest_first].argmax(axis=1) + 1, 0)
-        spare[shuffled.argmax(axis=0)[frequency > 0]] = False
-    sizes = np.bincount(strata)
-    candidates = np.flatnonzero(spare)
-    candidates = candidates[np.argsort(strata[candidates], kind="stable")]
-    groups = strata[candidates]
-    rank = np.arange(len(groups)) - np.searchsorted(groups, groups)
-    # The k-th image of a class of n is due once a share of (k + ½) / n has been taken.
-    due = np.argsort((rank + 0.5) / sizes[groups], kind="stable")[: max(count, 0)]
-    taken = np.zeros(len(labels), bool)
-    taken[order[candidates[due]]] = True
-    return taken
+        return splits[0] if len(splits) == 1 else splits[0]._followed_by(splits[1])

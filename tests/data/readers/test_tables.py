@@ -52,6 +52,10 @@ def test_lists_of_files_as_people_save_them(load, text):
     assert (as_bytes(data.train)[:, 0] == IMAGES).all()
 
 
+def test_a_label_y_is_no_heading(load):
+    assert label_names(load("id,ill\na,n\nb,y\nc,n")) == ["n", "y", "n"]
+
+
 def test_encodings(load):
     text = "file,label\na.png,é\nb.png,ß\n"
     for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
@@ -101,7 +105,8 @@ def test_names_with_commas_and_spaces_stay_whole(load):
 
 
 def test_numbers_are_one_label_however_they_are_written(load):
-    assert label_names(load("a.png;3,00\nb.png;3E+00\nc.png;３")) == ["3"] * 3
+    with pytest.warns(TorchcapsWarning, match="'3,00', '3E\\+00', '３'"):
+        assert label_names(load("a.png;3,00\nb.png;3E+00\nc.png;３")) == ["3"] * 3
 
 
 def test_labels_that_may_be_missing_are_pointed_out(load):

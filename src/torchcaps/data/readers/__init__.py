@@ -12,8 +12,10 @@ import torch
 
 from torchcaps.data.listing import SPLITS, split_named
 from torchcaps.data.parts import RawSplits, ReadOptions
+from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers import builtin, generated, memory, paths
 from torchcaps.data.splits import Data
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, reading
 
@@ -49,6 +51,8 @@ def open_source(source: Any, options: ReadOptions, title: str = "") -> RawSplits
         return _open_mapping(source, options)
     if isinstance(source, tuple | list) and len(source) == 2 and not _is_item(source[0]):
         return {"train": partial(memory.read_pair, source[0], source[1], title)}
+    if isinstance(source, tuple | list) and len(source) == 3 and _is_triple(source):
+        return {"train": partial(memory.read_triple, source[0], source[1], source[2], title)}
     if isinstance(source, np.ndarray | torch.Tensor):
         raise TorchcapsError("images need their labels: pass the pair (images, labels)")
     if hasattr(source, "__getitem__") or hasattr(source, "__iter__"):
@@ -64,6 +68,16 @@ def _is_item(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and type(value[0]) is not type(value[1])
 
 
+def _is_triple(source: Any) -> bool:
+    """Whether these are images, labels and groups, and not three items of a list."""
+    if all(isinstance(item, tuple | list) and len(item) == 2 for item in source):
+        first, second = source[2]
+        return (
+            type(first) is type(second) and np.isscalar(first) and not has_image_suffix(str(first))
+        )
+    return not isinstance(source[0], Mapping)
+
+
 def _open_path_or_name(text: str, options: ReadOptions) -> RawSplits:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown user)
     with reading(path):
@@ -71,9 +85,11 @@ def _open_path_or_name(text: str, options: ReadOptions) -> RawSplits:
     if exists:
         return paths.read(path, options)
     if text.casefold() in builtin.NAMES:
+        note(f"The named set {text.casefold()}.")
         return builtin.read(text.casefold())
     if made := generated.parse(text):
         name, source = made
+        note(f"The set {name}, generated from {source}.")
         own = replace(options, shape=None, multi_label=None, class_names=None)
         digits = _open_path_or_name(source, own)
         return generated.read(name, {split: partial(read, own) for split, read in digits.items()})

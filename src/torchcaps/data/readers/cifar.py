@@ -19,6 +19,7 @@ from torchcaps.data.parts import (
 )
 from torchcaps.data.pixels import BYTE
 from torchcaps.data.readers.files import by_split
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import reading
 
@@ -34,6 +35,7 @@ def is_batch(path: Path) -> bool:
 
 def read(files: Sequence[Path]) -> RawSplits:
     """Some batches, split by their names."""
+    note("Images and labels from CIFAR-10 batches.")
     groups = by_split(files, numbered=True)
     return {split: partial(_read_batches, group) for split, group in groups.items()}
 

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from torchcaps.data import labels
 from torchcaps.data.listing import images_under, split_named, warn_not_images
-from torchcaps.data.parts import PictureSplit, RawSplit
-from torchcaps.data.pictures import read_header, read_image
-from torchcaps.data.pixels import picture_pixels
+from torchcaps.data.parts import PictureSplit, RawSplit, ReadOptions
+from torchcaps.data.pictures import read_header
+from torchcaps.data.pixels import image_pixels
+from torchcaps.data.summary import mark_used, note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
@@ -15,18 +18,18 @@ from torchcaps.messages import format_list, warn
 def picture_files(
     title: str, found: labels.Labels, files: Sequence[Path], names: Sequence[str]
 ) -> PictureSplit:
-    """A part whose images are picture files."""
+    """A split whose images are picture files."""
     return PictureSplit(
         title,
         found,
         names.__getitem__,
         files,
-        pixels=lambda index: picture_pixels(read_image(files[index])),
+        pixels=lambda index: image_pixels(files[index], files[index]),
         header=lambda index: read_header(files[index]),
     )
 
 
-def read(root: Path, classes: Sequence[Path]) -> RawSplit:
+def read(root: Path, classes: Sequence[Path], options: ReadOptions) -> RawSplit:
     """The pictures anywhere under each class's folder."""
     files: list[Path] = []
     left_out: list[Path] = []
@@ -52,4 +55,19 @@ def read(root: Path, classes: Sequence[Path]) -> RawSplit:
             f"{root} has its splits inside its classes; arrange it as train/CLASS and test/CLASS"
         )
     found = labels.from_names(labels.clean_name(route[0]) for route in routes)
-    return picture_files(str(root), found, files, ["/".join(route) for route in routes])
+    if len(found.names) < len(classes) - len(empty):
+        names = [labels.clean_name(folder.name) for folder in classes]
+        same = [f.name for f, name in zip(classes, names, strict=True) if names.count(name) > 1]
+        warn(f"{root}: folders that are spelled alike are read as one class: {format_list(same)}")
+    note("Pictures, labelled by the names of their folders.")
+    raw = picture_files(str(root), found, files, ["/".join(route) for route in routes])
+    loose = [file for file, route in zip(files, routes, strict=True) if len(route) == 2]
+    if options.group_folders and not loose:
+        mark_used("group_folders")
+        raw.groups = np.array([labels.clean_name(route[1]) for route in routes])
+    elif len(loose) < len(files):
+        if options.group_folders and not options.from_run:
+            raise TorchcapsError(f"these pictures are in no group's folder: {format_list(loose)}")
+        if len({route[:2] for route in routes}) > len(found.names):
+            note("The folders inside a class are pooled; if they are patients, set group_folders.")
+    return raw

@@ -21,8 +21,9 @@ from torchcaps.data.parts import (
     stream_chunks,
 )
 from torchcaps.data.readers.files import unpacked
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list
+from torchcaps.messages import format_list, warn
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -70,6 +71,7 @@ def read_pair(
     """A file of images and its file of labels, which `names` may translate."""
     with unpacked(images) as file:
         shape, _ = _header(file, images)
+    note("Images and labels from IDX files.")
     found = labels.from_array(read_array(answers), answers)
     check_counts(f"{images} with {answers.name}", shape[0], len(found.values))
     found = labels.renamed(found, names) or found
@@ -111,7 +113,12 @@ def read_file(file: Path, neighbours: Sequence[Path]) -> RawSplits:
 def read_folder(files: Sequence[Path]) -> RawSplits:
     """The IDX files of a folder, split by their names."""
     splits: RawSplits = {}
+    unlabelled = []
     for file in _distinct(files):
+        is_alone = sum(_set_name(other) == _set_name(file) for other in _distinct(files)) == 1
+        if is_alone and split_mentioned(file.name) == "test" and not _holds_labels(file):
+            unlabelled.append(file)
+            continue
         pair = _pair(file, files)
         if _holds_labels(file):
             continue
@@ -122,4 +129,8 @@ def read_folder(files: Sequence[Path]) -> RawSplits:
                 "Name one file of images, or give each set its own folder."
             )
         splits[split] = pair
+    if unlabelled and not splits:
+        return {"test": _pair(unlabelled[0], files)}  # which raises
+    if unlabelled:
+        warn(f"{format_list(unlabelled)} has no labels, so it is left out")
     return splits

@@ -23,6 +23,7 @@ from torchcaps.data.parts import (
 from torchcaps.data.pixels import check_numeric
 from torchcaps.data.readers.files import by_split
 from torchcaps.data.spool import Spool
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import reading
 
@@ -36,6 +37,7 @@ _MAX_DEPTH = 16
 
 def read(files: Sequence[Path]) -> RawSplits:
     """Some files, split by their names; numbered batches are joined."""
+    note("Images and labels from the struct affNISTdata of MATLAB files.")
     groups = by_split(files, numbered=True)
     return {split: partial(_read_batches, group) for split, group in groups.items()}
 

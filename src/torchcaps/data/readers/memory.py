@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import IterableDataset
 
 from torchcaps.data import labels, limits
+from torchcaps.data.damage import listed
 from torchcaps.data.parts import (
     ArraySplit,
     PictureSplit,
@@ -22,10 +24,10 @@ from torchcaps.data.parts import (
     index_name,
     rows_per_chunk,
 )
-from torchcaps.data.pictures import read_image
 from torchcaps.data.pixels import UNIT, as_array, image_pixels
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.spool import Spool
+from torchcaps.data.summary import mark_used, note
 from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
 
@@ -37,11 +39,28 @@ def read_pair(images: Any, answers: Any, title: str, options: ReadOptions) -> Ra
     if isinstance(images, list | tuple):
         check_counts(title, len(images), len(answers))
         return _read_items(zip(images, answers, strict=True), len(images), title, options)
+    note("Images and labels from arrays.")
     array = as_array(images, title)
     limits.check_array(title, array.shape, array.itemsize, streamed=True)
     found = _labels(answers, title)
     check_counts(title, len(array), len(found.values))
     return ArraySplit(title, found, index_name, [], partial(array_chunks, array), options)
+
+
+def read_triple(
+    images: Any, answers: Any, groups: Any, title: str, options: ReadOptions
+) -> RawSplit:
+    """Images, their labels and their groups."""
+    if groups is None:
+        return read_pair(images, answers, title, options)
+    where = f"the groups of {title}"
+    if isinstance(groups, list | tuple):  # as objects, or NaN among text would become a name
+        groups = np.fromiter((g.tolist() if hasattr(g, "tolist") else g for g in groups), object)
+    names = labels.group_names(as_array(groups, where), len(images), where)
+    if not isinstance(images, list | tuple):
+        return replace(read_pair(images, answers, title, options), groups=names)
+    check_counts(title, len(images), len(answers))
+    return _read_items(zip(images, answers, strict=True), len(images), title, options, names)
 
 
 def _labels(answers: Any, title: str) -> labels.Labels:
@@ -72,8 +91,15 @@ def read_dataset(dataset: Any, title: str, options: ReadOptions) -> RawSplit:
     return raw
 
 
-def _read_items(items: Iterable[Any], count: int, title: str, options: ReadOptions) -> RawSplit:
-    spool, answers, files, are_8_bit = Spool(), [], {}, []
+def _read_items(
+    items: Iterable[Any],
+    count: int,
+    title: str,
+    options: ReadOptions,
+    groups: np.ndarray | None = None,
+) -> RawSplit:
+    note("Images and labels from Python objects, each read once.")
+    spool, answers, files, are_8_bit, rows, unreadable = Spool(), [], {}, [], [], []
     with ProgressBar(f"Reading {title}", count) as bar:
         for index, item in enumerate(items):
             where = f"{title}, {index_name(index)}"
@@ -83,17 +109,26 @@ def _read_items(items: Iterable[Any], count: int, title: str, options: ReadOptio
                 raise TorchcapsError(f"{where} is a {type(item).__name__}, not (image, label)")
             image, label = item
             if isinstance(image, str | os.PathLike):
-                files[index], image = str(image), read_image(Path(image))
-            pixels, is_8_bit = image_pixels(image, where, options.shape, options.channels_last)
+                files[index] = str(image)
+                try:
+                    pixels, is_8_bit = image_pixels(Path(image), where)
+                except TorchcapsError as error:
+                    unreadable.append(str(error))
+                    continue
+            else:
+                pixels, is_8_bit = image_pixels(image, where, options.shape, options.channels_last)
+                if not isinstance(image, Image.Image):
+                    mark_used("channels_last")
+            rows.append(index)
             spool.append(pixels)
             are_8_bit.append(is_8_bit)
             answers.append(label.tolist() if hasattr(label, "tolist") else label)
             bar.advance(1)
     if not answers:
-        raise TorchcapsError(f"{title} has no images")
+        raise TorchcapsError(listed(unreadable) or f"{title} has no images")
 
     def name(index: int) -> str:
-        return files.get(index) or index_name(index)
+        return files.get(rows[index]) or index_name(rows[index])
 
     return PictureSplit(
         title,
@@ -102,6 +137,8 @@ def _read_items(items: Iterable[Any], count: int, title: str, options: ReadOptio
         [],
         pixels=lambda index: (spool[index], are_8_bit[index]),
         header=lambda index: (spool.shape(index)[1], spool.shape(index)[2], not are_8_bit[index]),
+        groups=None if groups is None else groups[rows],
+        unreadable=unreadable,
     )
 
 
@@ -114,6 +151,5 @@ def read_split(split: Split, data: Data, options: ReadOptions) -> RawSplit:
 
     found = labels.Labels(split.labels.numpy(), data.class_names)
     layout = replace(options, channels_last=False)
-    return ArraySplit(
-        data.source, found, split.name, [], chunks, layout, UNIT, draw=split._drawing()
-    )
+    raw = ArraySplit(data.source, found, split.name, [], chunks, layout, UNIT)
+    return replace(raw, draw=split._drawing(), groups=split.groups)

@@ -26,13 +26,15 @@ from torchcaps.data.parts import (
 )
 from torchcaps.data.pixels import check_numeric
 from torchcaps.data.readers.files import suffix
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, reading, warn
+from torchcaps.messages import format_list, reading, warn
 
 # The likeliest name comes first.
 _IMAGE_WORDS = ("images", "image", "imgs", "img", "x", "data", "inputs", "features", "arr0")
 _LABEL_WORDS = ("labels", "label", "y", "targets", "target", "arr1")
 _CLASS_WORDS = ("classnames", "labelnames", "targetnames", "classes")
+_GROUP_WORDS = ("groups", "group")
 _MAX_HEADER_BYTES = 10_000
 
 
@@ -140,22 +142,27 @@ def read(files: Sequence[Path]) -> RawSplits:
             continue
         with _archive(path) as archive:
             arrays += [_Array(path, name) for name in archive.namelist()]
-    groups: dict[str, dict[str, _Array]] = {}
+    by_role: dict[str, dict[str, _Array]] = {}
     for array in arrays:
         split, role = _role(array.key)
         split = split or (split_mentioned(array.path.name) if len(files) > 1 else None)
-        other = groups.setdefault(split or "", {}).setdefault(role, array)
+        other = by_role.setdefault(split or "", {}).setdefault(role, array)
         if other is not array:
             raise TorchcapsError(f"{other} and {array} compete for one split; name one file")
 
     splits: RawSplits = {}
     used: set[_Array | None] = set()
-    for split, group in groups.items():
-        images, answers = _best(group, _IMAGE_WORDS), _best(group, _LABEL_WORDS)
-        classes = _best(group, _CLASS_WORDS) or _best(groups.get("", {}), _CLASS_WORDS)
-        if images and answers and (split or "train" not in groups):
-            splits[split or "train"] = partial(_read_pair, images, answers, classes)
-            used |= {images, answers, classes}
+    for split, roles in by_role.items():
+        images, answers = _best(roles, _IMAGE_WORDS), _best(roles, _LABEL_WORDS)
+        shared = by_role.get("", {})
+        classes = _best(roles, _CLASS_WORDS) or _best(shared, _CLASS_WORDS)
+        groups = _best(roles, _GROUP_WORDS)
+        if split == "train" and not _best(shared, _IMAGE_WORDS):
+            groups = groups or _best(shared, _GROUP_WORDS)
+        if images and answers and (split or "train" not in by_role):
+            splits[split or "train"] = partial(_read_pair, images, answers, classes, groups)
+            used |= {images, answers, classes, groups}
+            note(f"Images from {images}, labels from {answers.key!r}.")
         elif images and split == "test":
             warn(f"{images} has no labels, so there is no test split")
         elif split and (images or answers):
@@ -167,12 +174,16 @@ def read(files: Sequence[Path]) -> RawSplits:
             f"train_images; found {format_list([array.key for array in arrays], 12) or 'none'}"
         )
     if unused := [array for array in arrays if array not in used]:
-        notice("These arrays are not used: %s.", format_list(unused))
+        note(f"Arrays not used: {format_list([array.key for array in unused], 12)}.")
     return splits
 
 
 def _read_pair(
-    images: _Array, answers: _Array, classes: _Array | None, options: ReadOptions
+    images: _Array,
+    answers: _Array,
+    classes: _Array | None,
+    groups: _Array | None,
+    options: ReadOptions,
 ) -> RawSplit:
     with images.opened(streamed=True) as (_, shape, _, dtype):
         check_numeric(dtype, images)
@@ -186,4 +197,10 @@ def _read_pair(
             found = named
         elif not set(found.names) <= set(names):
             warn(f"{classes} is not used: the labels are not positions in it, counted from 0")
-    return ArraySplit(str(images), found, index_name, [images.path], images.chunks, options)
+    raw = ArraySplit(str(images), found, index_name, [images.path], images.chunks, options)
+    if groups is not None:
+        try:
+            raw.groups = labels.group_names(groups.whole(), shape[0], groups)
+        except TorchcapsError as error:  # an array of this name may mean something else
+            warn(f"the images are read without groups: {error}")
+    return raw

@@ -1,18 +1,19 @@
 """Which format a path holds."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from torchcaps.data.labels import clean_name
-from torchcaps.data.listing import entries, split_mentioned, split_named
+from torchcaps.data.listing import dead_ends, entries, split_mentioned, split_named
 from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix, is_image_file
-from torchcaps.data.readers import cifar, folders, idx, mat, npz, table
+from torchcaps.data.readers import cifar, folders, idx, layout, mat, npz, table
 from torchcaps.data.readers.files import add_split, by_split, suffix
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, warn
+from torchcaps.messages import format_list, warn
 
-_TABLES = (".csv", ".tsv", ".tab")
 _BINARY: tuple[tuple[Callable[[Path], bool], Callable[[Sequence[Path]], RawSplits]], ...] = (
     (idx.is_idx, idx.read_folder),
     (cifar.is_batch, cifar.read),
@@ -37,7 +38,7 @@ def _read_file(path: Path, options: ReadOptions) -> RawSplits:
     ending = suffix(path)
     if not path.is_file():
         raise TorchcapsError(f"{path} is a pipe or a device; data is read more than once")
-    if ending in (*_TABLES, ".txt"):
+    if table.is_table(path) or ending == ".txt":
         return table.read_file(path, options)
     if ending == ".npz":
         return npz.read([path])
@@ -62,32 +63,25 @@ def _advice(files: Sequence[Path]) -> str:
     return ""
 
 
-def _has_pictures(folder: Path) -> bool:
-    """Whether pictures lie directly in a folder, and nothing that could label them."""
-    inner, files = entries(folder)
-    if not files and [one.name for one in inner] == [folder.name] and split_named(folder.name):
-        return _has_pictures(inner[0])  # test/test, as unpacking test.zip leaves it
-    if not any(has_image_suffix(file.name) for file in files):
-        return False
-    if any(suffix(file) in _TABLES and table.lists_pictures(file) for file in files):
-        return False
-    return len(inner) < 2 or not split_mentioned(folder.name)
-
-
 def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     inner, files = entries(root)
     if depth > _MAX_WRAPPERS:
         raise TorchcapsError(f"{root} is nested too deeply; is it a link to a folder above it?")
+    if lost := [path for path in dead_ends(files) if not has_image_suffix(path.name)]:
+        warn(f"left out, because they are links that cannot be followed: {format_list(lost)}")
+        files = [file for file in files if file not in lost]
+    has_pictures = partial(layout.has_pictures, options=options)
     named = [folder for folder in inner if split_mentioned(folder.name) and not idx.is_idx(folder)]
-    splits = [folder for folder in named if not _has_pictures(folder)]
+    splits = [folder for folder in named if not has_pictures(folder)]
     others = [folder for folder in inner if folder not in named]
-    has_classes = not splits and sum(1 for _ in filter(_has_pictures, others[:4] + named)) >= 2
+    has_classes = not splits and sum(map(has_pictures, others[:4] + named)) >= 2
     has_classes &= not all(split_named(folder.name) for folder in inner)
 
-    sheets = [file for file in files if suffix(file) in _TABLES]
-    if sheets and any(map(table.lists_pictures, table.announced(sheets))):
-        notice("%s: the labels are read from %s.", root, format_list(table.announced(sheets)))
-        return table.read_folder(sheets, options)
+    sheets = list(filter(table.is_table, files))
+    if chosen := table.labelling(sheets, options):
+        return _read_tables(chosen, sheets, splits, named, options, depth)
+    if splits and layout.are_classes(splits, inner, options):
+        splits, has_classes = [], True
     if not has_classes and not splits:
         for recognise, reader in _BINARY:
             if found := list(filter(recognise, files)):
@@ -106,14 +100,43 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
             add_split(readers, split, _read_folder(folder, options, depth + 1), folder)
         return readers
     if not inner or all(split_named(folder.name) for folder in inner):
-        has_pictures = inner or any(map(is_image_file, files))
-        cause = "has pictures but no labels" if has_pictures else "has no data"
+        is_empty = not inner and not any(map(is_image_file, files))
+        cause = "has no data" if is_empty else "has pictures but no labels"
         raise TorchcapsError(f"{root} {cause}: {_advice(files) or f'expected {_EXPECTED}'}")
-    _warn_unused(loose, "only its folders of classes")
+    if listing := list(filter(table.lists_pictures, sheets)):
+        warn(
+            f"of {root}, the folders {format_list([folder.name for folder in inner])} are read; "
+            f"to take the labels from {listing[0].name!r} instead, give label_column"
+        )
+    _warn_unused([file for file in loose if file not in listing[:1]], "only its folders of classes")
     is_class = clean_name(inner[0].name) in (options.class_names or ())
-    if len(inner) == 1 and not is_class and not _has_pictures(inner[0]):
+    if len(inner) == 1 and not is_class and not has_pictures(inner[0]):
         return _read_folder(inner[0], options, depth + 1)  # as unpacking an archive leaves it
-    return {"train": lambda _: folders.read(root, inner)}
+    return {"train": partial(folders.read, root, inner)}
+
+
+def _read_tables(
+    chosen: Sequence[Path],
+    sheets: Sequence[Path],
+    labelled: Sequence[Path],
+    named: Sequence[Path],
+    options: ReadOptions,
+    depth: int,
+) -> RawSplits:
+    """A folder's tables, and the labelled folders of any splits that the tables lack."""
+    table.note_unused([path for path in sheets if path not in chosen])
+    covered = {split_mentioned(path.name) or "train" for path in chosen}
+    lacking = [folder for folder in labelled if split_mentioned(folder.name) not in covered]
+    if "train" in covered:  # its rows may lead into any folder that has no table of its own
+        lacking = [f for f in lacking if table.labelling(entries(f)[1], options)]
+    is_partial = "train" not in covered and bool(lacking)
+    readers = table.read_folder(chosen, options, by_name=is_partial)
+    lacking = [folder for folder in lacking if split_mentioned(folder.name) not in readers]
+    for split, (folder,) in by_split(lacking).items():
+        add_split(readers, split, _read_folder(folder, options, depth + 1), folder)
+    if unread := [f.name for f in named if split_mentioned(f.name) not in readers]:
+        note(f"No split is made of {format_list(unread)}: only pictures in a table are read.")
+    return readers
 
 
 def _warn_unused(paths: Sequence[Path], used: str) -> None:

@@ -1,19 +1,27 @@
 """CSV and TSV files: which kind each is, and which of a folder's tables are data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from torchcaps.data.listing import split_mentioned, words
 from torchcaps.data.parts import RawSplits, ReadOptions
 from torchcaps.data.pictures import has_image_suffix
-from torchcaps.data.readers.files import add_split, by_split
+from torchcaps.data.readers.files import add_split, by_split, suffix
 from torchcaps.data.readers.table import file_list, pixel_rows
+from torchcaps.data.readers.table.locating import Locator
 from torchcaps.data.readers.table.sheet import Sheet, is_mostly_numbers
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, warn
+from torchcaps.messages import format_list, warn
 
 _MAX_CLASS_COLUMNS = 15  # more numbered columns, and no file endings, are taken for pixels
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file is named like a table."""
+    return suffix(path) in (".csv", ".tsv", ".tab")
 
 
 def _names_pictures(sheet: Sheet) -> bool:
@@ -34,6 +42,8 @@ def _holds_pixels(sheet: Sheet) -> bool:
 def _layout(sheet: Sheet) -> file_list.FileList | pixel_rows.PixelRows:
     if _holds_pixels(sheet):
         return pixel_rows.PixelRows(sheet)
+    if not _names_pictures(sheet) and (packed := pixel_rows.packed_column(sheet)) is not None:
+        return pixel_rows.PixelRows(sheet, packed)
     if (files := file_list.file_column(sheet)) is not None:
         return file_list.FileList(sheet, files)
     raise TorchcapsError(
@@ -44,15 +54,26 @@ def _layout(sheet: Sheet) -> file_list.FileList | pixel_rows.PixelRows:
 
 def read_file(path: Path, options: ReadOptions) -> RawSplits:
     """A table's splits: one, unless a column names them."""
-    sheet = Sheet(path, options.label_column)
+    sheet = Sheet(path, options)
     layout = _layout(sheet)
     if not layout.label_columns:
         raise TorchcapsError(f"{path} has no column of labels")
-    splits = ["train"] if sheet.split_column is None else set(map(sheet.split_of, sheet.rows()))
+    splits = {"train"}
+    if sheet.split_column is not None:
+        labelled: dict[str, bool] = {}
+        for row in sheet.rows():
+            split = sheet.split_of(row)
+            has_label = any(row[1][column].strip() for column in layout.label_columns)
+            labelled[split] = labelled.get(split, False) or has_label
+        splits = set(labelled)
+        if len(splits) > 1 and not labelled.get("test", True):
+            warn(f"the test rows of {path} have no labels, so there is no test split")
+            splits.remove("test")
+    layout.describe()
     return {split: partial(layout.read, split) for split in sorted(splits)}
 
 
-def announced(paths: Sequence[Path]) -> list[Path]:
+def _announced(paths: Sequence[Path]) -> list[Path]:
     """The tables whose names say that they are a split, or the labels."""
     paths = [path for path in paths if "submission" not in path.name.casefold()]
     splits = [path for path in paths if split_mentioned(path.name)]
@@ -62,33 +83,65 @@ def announced(paths: Sequence[Path]) -> list[Path]:
 
 
 def lists_pictures(path: Path) -> bool:
-    """Whether a table names picture files."""
+    """Whether a table names picture files: with their endings, or by IDs that pictures have."""
     try:
-        return _names_pictures(Sheet(path))
+        sheet = Sheet(path)
+        if _names_pictures(sheet):
+            return True
+        files = None if _holds_pixels(sheet) else file_list.file_column(sheet)
+    except TorchcapsError:
+        return False
+    if files is None:
+        return False
+    names = sheet.values(files)
+    return 2 * sum(map(Locator(path).knows, names)) > len(names)
+
+
+def labelling(files: Sequence[Path], options: ReadOptions) -> list[Path]:
+    """The tables that label a folder's pictures: by their names, or as the options ask."""
+    paths = [p for p in files if is_table(p) and "submission" not in p.name.casefold()]
+    announced = _announced(paths)
+    chosen = announced if any(map(lists_pictures, announced)) else []
+    wanted = options.label_column or options.split_column or options.group_column
+    if wanted is None or any(_has_column(path, wanted) for path in chosen):
+        return chosen
+    listing = list(filter(lists_pictures, paths))
+    having = [path for path in listing if _has_column(path, wanted)]
+    # A table that lacks the column gives the error that lists its columns.
+    return having or chosen or ([] if options.from_run else listing[:1])
+
+
+def _has_column(path: Path, name: str) -> bool:
+    try:
+        return bool(Sheet(path, ReadOptions(label_column=name)).label_columns())
     except TorchcapsError:
         return False
 
 
-def _has_labels(path: Path, options: ReadOptions) -> bool:
-    sheet = Sheet(path, options.label_column)
+def has_labels(path: Path, options: ReadOptions) -> bool:
+    """Whether a test table has a column of labels, with something in it."""
+    sheet = Sheet(path, replace(options, from_run=True))
     if options.label_column is not None and sheet.headings:
-        try:
-            return any(map(sheet.values, sheet.label_columns()))
-        except TorchcapsError:
-            return False
+        is_there = _has_column(path, options.label_column)
+        return is_there and any(map(sheet.values, sheet.label_columns()))
     return any(map(sheet.values, _layout(sheet).label_columns))
 
 
-def read_folder(paths: Sequence[Path], options: ReadOptions) -> RawSplits:
-    """A folder's tables, split by their names."""
-    chosen = announced(paths) or paths
-    if others := [path.name for path in paths if path not in chosen]:
-        notice("These tables are not used: %s.", format_list(others))
-    if len(chosen) == 1:
+def note_unused(paths: Sequence[Path]) -> None:
+    """Name the tables that were passed over."""
+    if paths:
+        note(f"Tables not used: {format_list([path.name for path in paths])}.")
+
+
+def read_folder(paths: Sequence[Path], options: ReadOptions, *, by_name: bool = False) -> RawSplits:
+    """A folder's tables, split by their names; a single one only with `by_name`."""
+    chosen = _announced(paths) or paths
+    note_unused([path for path in paths if path not in chosen])
+    if len(chosen) == 1 and not by_name:
         return read_file(chosen[0], options)
     splits: RawSplits = {}
     for split, (path,) in by_split(chosen).items():
-        if split == "test" and not _has_labels(path, options):
+        if split == "test" and not has_labels(path, options):
             warn(f"{path} has no labels, so there is no test split")
         else:
             add_split(splits, split, read_file(path, options), path)

@@ -1,15 +1,19 @@
 """Labels typed into the cells of a table."""
 
+import ast
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 
+import numpy as np
+
 from torchcaps.data import labels
 from torchcaps.data.parts import ReadOptions
+from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import notice, warn
+from torchcaps.messages import warn
 
 _FAILED = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])|nan|NaN|<NA>")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average|mean):?", re.IGNORECASE)
@@ -36,6 +40,40 @@ def _whole(name: str) -> str:
     return digits
 
 
+def read_groups(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
+    """The name of each image's group."""
+    names = {text: _whole(labels.clean_name(text)) for text in dict.fromkeys(cells)}
+    for text, name in names.items():
+        if not name or _FAILED.fullmatch(name):
+            raise TorchcapsError(f"{where(cells.index(text))} has no group")
+    labels.report_merged(names.items(), f"{where(0)} and below", "group")
+    return np.array([names[text] for text in cells])
+
+
+def _literal_names(text: str, where: str) -> list[str] | None:
+    """The names in a list as JSON or Python write it, or in Label Studio's `{"choices": …}`."""
+    if not re.match(r"""[\[{]\s*[\]"'\[{]|\(\s*["']""", text):
+        return None
+    try:
+        # NumPy prints no commas, without which Python would join the names into one.
+        value = ast.literal_eval(
+            re.sub(r"(?<=[^,]')\s+(?=')", ",", text[:10_000].replace("\\/", "/"))
+        )
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        value = None
+    if isinstance(value, dict) and list(value) == ["choices"]:
+        value = value["choices"]
+    if isinstance(value, list | tuple | set) and all(isinstance(v, str | int) for v in value):
+        names = sorted(map(str, value)) if isinstance(value, set) else list(map(str, value))
+        return names
+    if text[0] == "(" or (value is None and text[0] == "[" and "{" not in text):
+        return None
+    raise TorchcapsError(
+        f"{where}: the cell {text[:60]!r} is JSON, but no plain list of labels; "
+        "write the labels as names, with ; between them"
+    )
+
+
 def read_labels(
     cells: Sequence[Sequence[str]], heading: str, options: ReadOptions, where: Callable[[int], str]
 ) -> labels.Labels:
@@ -57,8 +95,24 @@ def read_labels(
         if name in _DOUBTFUL or (words == [name] and len(tidy) > 3 and uses[text] == 1):
             warn(f"{where(first_use[text])}: {name!r} is taken for a class, not a missing label")
 
-    distinct = list(dict.fromkeys(filter(None, tidy.values())))
-    lists = _lists(distinct, heading, options, where(0))
+    # A run's class, or with `multi_label=False` any list, stays as it is written.
+    keeps_lists = options.multi_label is False and options.class_names is None
+    literals = {
+        name: names
+        for text, name in tidy.items()
+        if name not in (options.class_names or ()) and not (keeps_lists and name[:1] != "{")
+        if (names := _literal_names(name, where(first_use[text]))) is not None
+    }
+    distinct = [name for name in dict.fromkeys(tidy.values()) if name and name not in literals]
+    written = _lists(distinct, heading, options, where(0)) | literals
+    lists = {
+        text: [_whole(labels.clean_name(piece)) for piece in pieces if piece.strip()]
+        for text, pieces in written.items()
+    }
+    whole_cells = [(text, name) for text, name in tidy.items() if lists.get(name) == [name]]
+    listed = [piece for text, pieces in written.items() if pieces != [text] for piece in pieces]
+    spellings = [*whole_cells, *((piece, _whole(labels.clean_name(piece))) for piece in listed)]
+    labels.report_merged(spellings, f"{where(0)} and below")
     sets = [
         list(dict.fromkeys(name for text in texts for name in lists.get(tidy[text], ())))
         for texts in cells
@@ -66,7 +120,7 @@ def read_labels(
     several = next((index for index, names in enumerate(sets) if len(names) > 1), None)
     if options.multi_label or several is not None:
         if several is not None and options.multi_label is None:
-            notice("%s has several labels, so this is multi-label data.", where(several))
+            note(f"{where(several)} has several labels, so this is multi-label data.")
         return labels.from_name_sets(sets, where(0))
     if [] in sets:
         raise TorchcapsError(f"{where(sets.index([]))} has no label")
@@ -75,7 +129,7 @@ def read_labels(
 
 def _split(text: str, separators: str) -> list[str]:
     pieces = (piece.strip().strip("'\"") for piece in re.split(f"[{separators}]", text))
-    return [_whole(piece) for piece in pieces if piece]
+    return [piece for piece in pieces if piece]
 
 
 def _lists(
@@ -114,7 +168,7 @@ def _lists(
 
 def _recombine(lists: dict[str, list[str]]) -> bool:
     """Whether some piece turns up in different cells, as the members of lists do."""
-    uses = Counter(name for names in lists.values() for name in set(names))
+    uses = Counter(name for names in lists.values() for name in set(map(_whole, names)))
     return max(uses.values(), default=0) > 1
 
 
@@ -125,6 +179,6 @@ def _known_names(text: str, classes: set[str]) -> list[str]:
         text = text[1:-1]
     for separators in (";|", ",", r"\s"):
         pieces = _split(text, separators)
-        if pieces != [text] and (separators == ";|" or classes.intersection(pieces)):
+        if pieces != [text] and (separators == ";|" or classes.intersection(map(_whole, pieces))):
             return pieces
     return [text]

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcaps.data import labels
+from torchcaps.data import damage, labels
 from torchcaps.data.listing import split_mentioned
 from torchcaps.data.parts import RawSplit, ReadOptions
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers.folders import picture_files
-from torchcaps.data.readers.table.cells import mark, read_labels
-from torchcaps.data.readers.table.locating import Locator
+from torchcaps.data.readers.table.cells import mark, read_groups, read_labels
+from torchcaps.data.readers.table.locating import Locator, MissingPictureError
 from torchcaps.data.readers.table.sheet import Row, Sheet, is_index_heading, simplified
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import notice, warn
+from torchcaps.messages import warn
 
 _FILE_HEADING = re.compile(r"(image|img|picture|photo)?(file)?(name|path|id)?s?")
 _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")
@@ -31,8 +31,6 @@ def file_column(sheet: Sheet) -> int | None:
         c for c in columns if 2 * sum(map(has_image_suffix, sheet.values(c))) >= len(sheet.sample)
     ]
     found = [column for column in ending if column in named] or ending
-    if len(found) > 1:
-        notice("%s: the pictures are those of column %s.", sheet.path, sheet.column_name(found[0]))
     found = found or [column for column in named if headings[column] != "id"] or named
     return found[0] if found else None
 
@@ -47,7 +45,7 @@ def _label_columns(sheet: Sheet, files: int) -> tuple[list[int], bool]:
     others = found or [
         column
         for column in range(sheet.width)
-        if column not in (files, sheet.split_column)
+        if column not in (files, *sheet.reserved)
         and (not is_index_heading(headings[column]) if headings else sheet.values(column))
     ]
     if len(others) < 2:
@@ -67,14 +65,26 @@ class FileList:
         self._sheet, self._files, self._locator = sheet, files, Locator(sheet.path)
         self.label_columns, self._are_classes = _label_columns(sheet, files)
 
+    def describe(self) -> None:
+        """Add the columns to the summary."""
+        pictures = f"pictures from {self._sheet.column_name(self._files)!r}"
+        self._sheet.describe(pictures, [self._files], self.label_columns)
+
     def read(self, split: str, options: ReadOptions) -> RawSplit:
         """The pictures of one split."""
         sheet, columns = self._sheet, self.label_columns
         folder = split_mentioned(sheet.path.name) if sheet.split_column is None else split
         listed: dict[Path, list[Row]] = {}
+        missing = []
         for number, cells in sheet.rows(split):
-            path = self._locator.find(cells[self._files], folder, sheet.where(number))
-            listed.setdefault(path, []).append((number, cells))
+            try:
+                path = self._locator.find(cells[self._files], folder, sheet.where(number))
+            except MissingPictureError as error:
+                missing.append(str(error))
+            else:
+                listed.setdefault(path, []).append((number, cells))
+        if not listed:
+            raise TorchcapsError(damage.listed(missing, 3))
         pictures = list(listed.values())
         repeated = next((rows for rows in pictures if len(rows) > 1), None)
         if repeated and not options.multi_label:
@@ -101,7 +111,10 @@ class FileList:
             texts = [[cells[c] for _, cells in rows for c in columns] for rows in pictures]
             found = read_labels(texts, simplified(names[0]), options, where)
         files = [rows[0][1][self._files].strip() for rows in pictures]
-        return replace(picture_files(sheet.title(split), found, list(listed), files), place=where)
+        raw = picture_files(sheet.title(split), found, list(listed), files)
+        if (column := sheet.group_column) is not None:
+            raw.groups = read_groups([rows[0][1][column] for rows in pictures], where)
+        return replace(raw, place=where, unreadable=missing)
 
     def _marks(self, row: Row) -> list[bool | None]:
         marks = [mark(row[1][column]) for column in self.label_columns]

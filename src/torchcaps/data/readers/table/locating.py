@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from torchcaps.data.labels import clean_name
-from torchcaps.data.listing import is_litter, split_mentioned
+from torchcaps.data.listing import dead_ends, is_litter, split_mentioned
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
@@ -18,11 +18,20 @@ def _route(name: str) -> tuple[str, ...]:
     return tuple(step for step in steps if step not in ("", "."))
 
 
+class MissingPictureError(TorchcapsError):
+    """A table names a picture that is not there."""
+
+
 class Locator:
     """Resolves names against a table's folder; only a name that is not there starts a search."""
 
     def __init__(self, table: Path) -> None:
         self._folder = table.parent
+        self._closed: list[Path] = []
+
+    def knows(self, name: str) -> bool:
+        """Whether some picture under the folder has this name, with or without its ending."""
+        return any(step in self._pictures for step in _route(name)[-1:])
 
     def find(self, name: str, split: str | None, where: str) -> Path:
         """The one picture that a name can mean; the folder of its `split` settles a tie."""
@@ -46,7 +55,10 @@ class Locator:
                 f"{where}: {name!r} could be {format_list([path for _, path in found])}"
             )
         if not found:
-            raise TorchcapsError(f"{where}: there is no picture {name[:200]!r} in {self._folder}")
+            closed = f" ({format_list(self._closed)} cannot be entered)" if self._closed else ""
+            raise MissingPictureError(
+                f"{where}: there is no picture {name[:200]!r} in {self._folder}{closed}"
+            )
         return found[0][1]
 
     @cached_property
@@ -54,13 +66,17 @@ class Locator:
         """The pictures under the folder, by their names with and without the ending."""
         pictures = defaultdict(list)
         seen = set()
-        for folder, inner, names in os.walk(self._folder, followlinks=True):
+        walk = os.walk(
+            self._folder, onerror=lambda e: self._closed.append(Path(e.filename)), followlinks=True
+        )
+        for folder, inner, names in walk:
             real = os.path.realpath(folder)
             if real in seen:
                 inner.clear()
                 continue
             seen.add(real)
             inner[:] = sorted(name for name in inner if not is_litter(name))
+            self._closed += dead_ends(Path(folder, name) for name in names if "." not in name)
             for name in sorted(names):
                 if has_image_suffix(name) and not is_litter(name):
                     path = Path(folder, name)

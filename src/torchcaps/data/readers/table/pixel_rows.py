@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import re
+import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,14 +14,20 @@ import numpy as np
 
 from torchcaps.data.listing import natural_key
 from torchcaps.data.parts import ArraySplit, RawSplit, ReadOptions
-from torchcaps.data.readers.table.cells import read_labels
-from torchcaps.data.readers.table.sheet import Sheet, is_index_heading, is_numeric, simplified
+from torchcaps.data.readers.table.cells import read_groups, read_labels
+from torchcaps.data.readers.table.sheet import (
+    Sheet,
+    is_index_heading,
+    is_mostly_numbers,
+    is_numeric,
+    simplified,
+)
 from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice
 from torchcaps.progress import ProgressBar
 
 _BATCH_CELLS = 2**17
+_MIN_PACKED = 16  # a shorter list of numbers may well be labels
 
 
 def _other_columns(sheet: Sheet, taken: Sequence[int | None]) -> tuple[list[int], list[int]]:
@@ -51,49 +58,102 @@ def _likelier_end(sheet: Sheet, first: int, last: int) -> list[int]:
 
     if likeness(first) == likeness(last):
         return [first, last]
-    column = max(first, last, key=likeness)
-    notice("%s: column %d is taken for the labels.", sheet.path, column + 1)
-    return [column]
+    return [max(first, last, key=likeness)]
+
+
+def _unpack(cell: str) -> list[str]:
+    return re.sub(r"[\[\],;]", " ", cell).split()
+
+
+def packed_column(sheet: Sheet) -> int | None:
+    """The column that holds a whole image in each cell, as in FER-2013."""
+    for column in range(sheet.width):
+        images = [_unpack(cell) for cell in sheet.values(column)[:5]]
+        size = statistics.mode(map(len, images)) if images else 0
+        alike = sum(len(image) == size and is_mostly_numbers(image) for image in images)
+        if size >= _MIN_PACKED and 2 * alike > len(images):
+            return column
+    return None
 
 
 class PixelRows:
-    """Which column of a table holds the labels; none, if it has only pixels."""
+    """Which columns of a table hold the pixels and the labels; `packed` holds all the pixels."""
 
-    def __init__(self, sheet: Sheet) -> None:
+    def __init__(self, sheet: Sheet, packed: int | None = None) -> None:
         found = sheet.label_columns()
-        if not found:
-            pixels, found = _other_columns(sheet, [sheet.split_column])
+        if not found and packed is not None:
+            others = [c for c in range(sheet.width) if c not in (packed, *sheet.reserved)]
+            found = [
+                c for c in others if not (sheet.headings and is_index_heading(sheet.headings[c]))
+            ]
+        elif not found:
+            pixels, found = _other_columns(sheet, sheet.reserved)
             if not found and math.isqrt(len(pixels)) ** 2 != len(pixels):
                 found = _likelier_end(sheet, min(pixels), max(pixels))
         if len(found) > 1:
             raise sheet.unclear_labels(found)
-        self._sheet, self.label_columns = sheet, found
+        self._sheet, self._packed, self.label_columns = sheet, packed, found
+        if packed is None:
+            self._pixels = _other_columns(sheet, [*found, *sheet.reserved])[0]
+        else:
+            size = statistics.mode(len(_unpack(cell)) for cell in sheet.values(packed)[:5])
+            self._pixels = [packed for _ in range(size)]
+
+    def describe(self) -> None:
+        """Add the columns to the summary."""
+        images = f"{len(self._pixels):,} pixels a row"
+        if self._packed is not None:
+            images += f" from {self._sheet.column_name(self._packed)!r}"
+        self._sheet.describe(images, self._pixels, self.label_columns)
 
     def read(self, split: str, options: ReadOptions) -> RawSplit:
         """The images of one split."""
-        sheet, (label,) = self._sheet, self.label_columns
-        pixels, unused = _other_columns(sheet, [label, sheet.split_column])
+        sheet, pixels, (label,) = self._sheet, self._pixels, self.label_columns
         if len(pixels) < 2:
             raise TorchcapsError(f"{sheet.path} has no columns of pixels")
-        if unused:
-            notice("%s: not used: %s.", sheet.path, format_list([*map(sheet.column_name, unused)]))
-        pick, spool, rows = operator.itemgetter(*pixels), Spool(), sheet.rows(split)
+        spool, rows = Spool(), sheet.rows(split)
         numbers: list[int] = []
         answers: list[tuple[str]] = []
+        groups: list[str] = []
         with ProgressBar(f"Reading {sheet.path}", 0) as bar:
             while batch := dict(itertools.islice(rows, math.ceil(_BATCH_CELLS / len(pixels)))):
                 numbers += batch
                 answers += [(sys.intern(cells[label]),) for cells in batch.values()]
-                spool.append(_numbers({row: pick(batch[row]) for row in batch}, sheet, pixels))
+                if sheet.group_column is not None:
+                    groups += [cells[sheet.group_column] for cells in batch.values()]
+                spool.append(_numbers(self._pixel_cells(batch), sheet, pixels))
                 bar.advance(len(batch))
 
         def chunks() -> Iterator[np.ndarray]:
             return (chunk.astype(np.float32) for chunk in spool)
 
-        heading = simplified(sheet.column_name(label))
-        title, files = sheet.title(split), [sheet.path]
-        found = read_labels(answers, heading, options, lambda index: sheet.where(numbers[index]))
-        return ArraySplit(title, found, lambda i: f"row {numbers[i]}", files, chunks, options)
+        def where(index: int) -> str:
+            return sheet.where(numbers[index])
+
+        found = read_labels(answers, simplified(sheet.column_name(label)), options, where)
+        return ArraySplit(
+            sheet.title(split),
+            found,
+            lambda index: f"row {numbers[index]}",
+            [sheet.path],
+            chunks,
+            options,
+            groups=read_groups(groups, where) if groups else None,
+        )
+
+    def _pixel_cells(self, batch: dict[int, list[str]]) -> dict[int, Sequence[str]]:
+        if self._packed is None:
+            return dict(
+                zip(batch, map(operator.itemgetter(*self._pixels), batch.values()), strict=True)
+            )
+        images = {row: _unpack(cells[self._packed]) for row, cells in batch.items()}
+        for row, image in images.items():
+            if len(image) != len(self._pixels):
+                raise TorchcapsError(
+                    f"{self._sheet.where(row)} has {len(image):,} pixels, "
+                    f"but the others have {len(self._pixels):,}"
+                )
+        return {**images}
 
 
 def _numbers(batch: dict[int, Sequence[str]], sheet: Sheet, columns: Sequence[int]) -> np.ndarray:

@@ -14,22 +14,26 @@ import charset_normalizer
 
 from torchcaps.data import limits
 from torchcaps.data.labels import clean_name, is_number
-from torchcaps.data.listing import split_named
+from torchcaps.data.listing import split_mentioned, split_named
+from torchcaps.data.parts import ReadOptions
 from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers.files import unpacked
+from torchcaps.data.readers.table.cells import mark
+from torchcaps.data.summary import mark_used, note
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, warn
+from torchcaps.messages import format_list, warn
 
 Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cells
 
 _SEPARATORS = "\t;|,"  # on a tie the rarer wins: commas also turn up in numbers and in names
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**20
-_ENCODING_BYTES = 2**24
+_ENCODING_BYTES = _MAX_CELL_CHARACTERS = 2**24
 _NARROW_ENCODINGS = ["utf_8", "cp1252"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _LABEL_HEADING = re.compile(
     r"(labels?|class(es)?|categor(y|ies)|targets?|tags?)(names?|ids?)?|y|digit"
 )
+_FER_SPLITS = {"publictest": "validation", "privatetest": "test"}  # as FER-2013 is used
 _SPLIT_HEADINGS = ("split", "set", "subset", "usage", "partition", "dataset", "phase")
 
 
@@ -76,8 +80,11 @@ class Sheet:
         sample: The first rows of data, each `width` cells long.
     """
 
-    def __init__(self, path: Path, label_column: str | None = None) -> None:
-        self.path, self._label_column = path, label_column
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
+        self.path, self._options = path, options or ReadOptions()
+        self._label_column, self._has_warned = self._options.label_column, False
+        # One cell may hold all of an image's pixels.
+        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
         self._encoding = _encoding(path)
         self.separator = ","
         lines, size = [], 0
@@ -116,10 +123,11 @@ class Sheet:
 
     def rows(self, split: str | None = None) -> Iterator[Row]:
         """The rows of data, or those of one split, `width` cells long."""
-        if self._encoding == "cp1252":
+        if self._encoding == "cp1252" and not self._has_warned:
+            self._has_warned = True
             warn(f"{self.path} is not UTF-8 and is read as Windows-1252; check its class names")
         if self._last_title:
-            notice("%s: rows up to %d are taken for a title.", self.path, self._last_title)
+            note(f"{self.path.name}: rows up to {self._last_title} are taken for a title.")
         for number, cells in self._filled_rows():
             if number < self._first or cells == self._heading_cells:  # joined files repeat it
                 continue
@@ -138,9 +146,14 @@ class Sheet:
         if self._label_column is not None:
             wanted = str(self._label_column)
             names = [wanted] if wanted in self.headings else wanted.split(",")
-            return [self._column(name) for name in names]
+            found = [self._column(name) for name in names]
+            if self.split_column in found:
+                raise TorchcapsError(f"{self.path}: {wanted!r} cannot be both labels and splits")
+            mark_used("label_column")
+            return found
         headings = [simplified(heading) for heading in self.headings]
         found = [c for c, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
+        found = [column for column in found if column not in self.reserved]
         if "x" in headings:  # then y is a coordinate, or a letter
             found = [column for column in found if headings[column] != "y"]
         if len(found) > 1:
@@ -159,25 +172,90 @@ class Sheet:
     @cached_property
     def split_column(self) -> int | None:
         """The column that assigns rows to splits, if there is one."""
+        if (given := self._given_column("split_column")) is not None:
+            return given
         for column, heading in enumerate(map(simplified, self.headings)):
+            if self._label_column is not None and simplified(str(self._label_column)) == heading:
+                continue
             if heading in _SPLIT_HEADINGS and (
-                heading == "split" or any(map(split_named, self.values(column)))
+                heading == "split" or any(map(_split_in_cell, self.values(column)))
             ):
                 return column
         return None
 
+    @cached_property
+    def group_column(self) -> int | None:
+        """The column of groups, if the user named one."""
+        return self._given_column("group_column")
+
+    @property
+    def reserved(self) -> list[int | None]:
+        """The columns that hold neither labels nor images."""
+        return [self.split_column, self.group_column]
+
+    def _given_column(self, option: str) -> int | None:
+        name = getattr(self._options, option)
+        if name is None:
+            return None
+        try:
+            column = self._column(str(name))
+        except TorchcapsError:
+            if self._options.from_run or split_mentioned(self.path.name) in ("validation", "test"):
+                return None
+            raise
+        mark_used(option)
+        return column
+
+    @cached_property
+    def _flagged_splits(self) -> tuple[str, str] | None:
+        """The splits that false and true stand for, if the user named a column of these."""
+        column = self._given_column("split_column")
+        if column is None or any(map(_split_in_cell, self.values(column))):
+            return None
+        heading = simplified(self.column_name(column))
+        if "train" in heading and re.search("test|val", heading):
+            raise TorchcapsError(
+                f"{self.path}: the heading {self.column_name(column)!r} leaves open which split "
+                "true stands for; call it is_train, is_valid or is_test"
+            )
+        if "train" in heading:
+            return "test", "train"
+        return "train", "test" if "test" in heading else "validation"
+
     def split_of(self, row: Row) -> str:
         """The split that a row belongs to."""
         cell = "train" if self.split_column is None else row[1][self.split_column]
-        if split := split_named(cell):
+        flag = None if cell.strip().startswith("-") else mark(cell)
+        if self._flagged_splits and flag is not None:
+            return self._flagged_splits[flag]
+        if split := _split_in_cell(cell):
             return split
         raise TorchcapsError(
-            f"{self.where(row[0])}: the split must be train, validation or test, not {cell!r}"
+            f"{self.where(row[0])}: the split must be train, validation or test, or with "
+            f"split_column true or false, not {cell[:60]!r}"
         )
 
     def title(self, split: str) -> str:
-        """The name of a split's rows, for messages."""
-        return str(self.path) if self.split_column is None else f"{self.path} ({split})"
+        """The name of a split's rows, for messages and for the cache."""
+        if self.split_column is None:
+            return str(self.path)
+        return f"{self.path} ({self.column_name(self.split_column)}: {split})"
+
+    def describe(self, images: str, image_columns: Iterable[int], labels: Sequence[int]) -> None:
+        """Add to the summary what each column is used for."""
+        uses = [images, f"labels from {self._names(labels)}"]
+        if self.split_column is not None:
+            meaning = f" (true is {self._flagged_splits[1]})" if self._flagged_splits else ""
+            uses.append(f"splits from {self._names([self.split_column])}{meaning}")
+        if self.group_column is not None:
+            uses.append(f"groups from {self._names([self.group_column])}")
+        note(f"{self.path.name}: {', '.join(uses)}.")
+        used = {*image_columns, *labels, *self.reserved}
+        if unused := [c for c in range(self.width) if c not in used and self.values(c)]:
+            note(f"{self.path.name}: columns not used: {self._names(unused)}.")
+
+    def _names(self, columns: Sequence[int]) -> str:
+        return format_list([self.column_name(column) for column in columns], 20)
 
     def _column(self, name: str) -> int:
         for spelled in (clean_name, simplified):
@@ -223,15 +301,21 @@ class Sheet:
         first_data = next((i for i, cells in enumerate(table) if _is_data(cells)), None)
         above = [i for i, cells in enumerate(table[:first_data]) if _filled(cells) >= 2]
         wanted = simplified(str(self._label_column or "label"))
-        named = [
-            i
-            for i in above
-            if any(h == wanted or _LABEL_HEADING.fullmatch(h) for h in map(simplified, table[i]))
-        ]
+
+        def is_heading(text: str) -> bool:
+            # Where nothing shows which rows are data, a `y` is likelier a label that means yes.
+            is_label = text == "y" and first_data is None
+            return text == wanted or (not is_label and bool(_LABEL_HEADING.fullmatch(text)))
+
+        named = [i for i in above if any(map(is_heading, map(simplified, table[i])))]
         full = [i for i in named or above if _filled(table[i]) >= usual - 1]
         if first_data is None:
             return (full or above or [0])[0], True
         return (full[-1], True) if full else (first_data, False)
+
+
+def _split_in_cell(cell: str) -> str | None:
+    return split_named(cell) or _FER_SPLITS.get(simplified(cell))
 
 
 def _is_data(cells: list[str]) -> bool:

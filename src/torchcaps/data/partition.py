@@ -1,0 +1,131 @@
+"""Which images go to a validation split or a fold: by class, and without dividing a group."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchcaps.errors import TorchcapsError
+
+_MAX_SLICES = 20  # a grouped validation split is some of at most this many equal slices
+
+
+def _random(seed: int) -> np.random.RandomState:
+    # Unlike the newer generators, this one's stream is frozen: a seed's split never changes.
+    return np.random.RandomState(seed % 2**32)
+
+
+def _strata(labels: np.ndarray) -> np.ndarray:
+    """Each image's class; an image with several labels counts for its rarest."""
+    if labels.ndim == 1:
+        return labels
+    rarest_first = np.argsort(labels.sum(axis=0), kind="stable")
+    return np.where(labels.any(axis=1), labels[:, rarest_first].argmax(axis=1) + 1, 0)
+
+
+def _class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
+    return np.bincount(labels, minlength=classes) if labels.ndim == 1 else labels.sum(axis=0)
+
+
+def hold_out(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Mark up to `count` images, in proportion to their classes."""
+    order = _random(seed).permutation(len(labels))
+    shuffled = labels[order]
+    strata, spare = _strata(shuffled), np.ones(len(labels), bool)
+    # The first image of every class stays.
+    if labels.ndim == 1:
+        spare[np.unique(strata, return_index=True)[1]] = False
+    else:
+        spare[shuffled.argmax(axis=0)[shuffled.any(axis=0)]] = False
+    sizes = np.bincount(strata)
+    candidates = np.flatnonzero(spare)
+    candidates = candidates[np.argsort(strata[candidates], kind="stable")]
+    classes = strata[candidates]
+    rank = np.arange(len(classes)) - np.searchsorted(classes, classes)
+    # The k-th image of a class of n is due once a share of (k + ½) / n has been taken.
+    due = np.argsort((rank + 0.5) / sizes[classes], kind="stable")[: max(count, 0)]
+    taken = np.zeros(len(labels), bool)
+    taken[order[candidates[due]]] = True
+    return taken
+
+
+def hold_out_groups(
+    labels: np.ndarray, groups: np.ndarray, count: int, limit: int | None, seed: int
+) -> np.ndarray:
+    """Mark whole groups with about `count` images, and never a class's last ones."""
+    codes, strata = _shuffled_codes(groups, seed), _strata(labels)
+    taken, share = np.zeros(len(labels), bool), count / len(labels)
+    most = min(_MAX_SLICES, codes.max() + 1, np.bincount(strata).max())
+    if most >= 2:
+        choices = [(k, n) for k in range(2, most + 1) for n in range(1, k)]
+        slices, wanted = min(choices, key=lambda choice: abs(choice[1] / choice[0] - share))
+        chosen = np.unique(codes[_assign(strata, codes, slices, seed) < wanted])
+    else:
+        chosen = codes[:0]
+    members = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
+    classes = labels.max() + 1 if labels.ndim == 1 else labels.shape[1]
+    left, room = _class_counts(labels, classes), len(labels) if limit is None else limit
+    # If none of the chosen groups can be spared, any other one will do.
+    for place, code in enumerate([*chosen, *range(len(members))]):
+        if place >= len(chosen) and taken.any():
+            break
+        rows = members[code]
+        counts = _class_counts(labels[rows], classes)
+        if len(rows) <= room and (left > counts)[counts > 0].all():
+            taken[rows], left, room = True, left - counts, room - len(rows)
+    return taken
+
+
+def assign_folds(
+    labels: np.ndarray, groups: np.ndarray | None, names: Sequence[str], count: int, seed: int
+) -> np.ndarray:
+    """Each image's fold, so that every fold leaves some images of every class to train on."""
+    codes = np.arange(len(labels)) if groups is None else _shuffled_codes(groups, seed)
+    rows, classes = (np.arange(len(labels)), labels) if labels.ndim == 1 else np.nonzero(labels)
+    unit = "image" if groups is None else "group"
+
+    def spread(owners: np.ndarray) -> np.ndarray:
+        """How many different owners each class has."""
+        return np.bincount(np.unique([classes, owners[rows]], axis=1)[0], minlength=len(names))
+
+    for name, found in zip(names, spread(codes), strict=True):
+        if 0 < found < count:
+            raise TorchcapsError(
+                f"{count} folds need at least {count} {unit}s of each class, "
+                f"but the class {name!r} has {found}"
+            )
+    strata = _strata(labels)
+    if np.bincount(strata).max() < count:  # too few of any one kind to stratify by
+        strata = np.zeros_like(strata)
+    folds = _assign(strata, None if groups is None else codes, count, seed)
+    for name, found in zip(names, spread(folds), strict=True):
+        if found == 1:
+            raise TorchcapsError(
+                f"all {unit}s of the class {name!r} fall into one of the {count} folds, which "
+                "leaves none to train on; use fewer folds or another seed"
+            )
+    if len(np.unique(folds)) < count:
+        raise TorchcapsError(f"there are too few {unit}s to fill {count} folds")
+    return folds
+
+
+def _shuffled_codes(groups: np.ndarray, seed: int) -> np.ndarray:
+    names, codes = np.unique(groups, return_inverse=True)
+    return _random(seed).permutation(len(names))[codes]
+
+
+def _assign(strata: np.ndarray, codes: np.ndarray | None, count: int, seed: int) -> np.ndarray:
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
+
+    # The groups come shuffled, so their splitter need not shuffle them.
+    splitter = (
+        StratifiedKFold(count, shuffle=True, random_state=_random(seed))
+        if codes is None
+        else StratifiedGroupKFold(count)
+    )
+    folds, order = np.empty(len(strata), np.int64), _random(seed).permutation(count)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        for fold, (_, rows) in zip(order, splitter.split(strata, strata, codes), strict=True):
+            folds[rows] = fold
+    return folds
