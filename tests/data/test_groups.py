@@ -141,6 +141,14 @@ def test_folds_divide_the_training_and_validation_images(labels, groups):
             assert not {*fold.train.groups} & {*fold.test.groups}
 
 
+def test_thousands_of_groups():
+    groups = np.arange(6000) // 2
+    labels = np.where(np.arange(6000) % 1200 == 0, 2, groups % 2)
+    for fold in load_data((np.resize(IMAGES, (6000, 4, 4)), labels, groups)).folds(5, seed=0):
+        assert not {*fold.train.groups} & {*fold.test.groups}
+        assert (len(fold.test), int((fold.test.labels == 2).sum())) == (1200, 1)
+
+
 def test_too_few_for_the_folds():
     labels = np.where(PATIENTS < 2, "rare", "common")
     with pytest.raises(TorchcapsError, match=r"7 images of each class.*'rare' has 6"):

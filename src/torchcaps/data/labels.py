@@ -162,7 +162,7 @@ def class_list(labels: Labels, where: object) -> tuple[str, ...]:
     _check_class_count(len(names), where)
     spellings = defaultdict(list)
     for name in names:
-        spellings[_loose(name)].append(name)
+        spellings[_loose(name.rstrip(".,") or name)].append(name)
     alike = [name for group in spellings.values() if len(group) > 1 for name in group]
     if alike:
         warn(

@@ -8,6 +8,7 @@ import numpy as np
 from torchcaps.errors import TorchcapsError
 
 _MAX_SLICES = 20  # a grouped validation split is some of at most this many equal slices
+_MAX_BALANCED_GROUPS = 2000
 
 
 def _random(seed: int) -> np.random.RandomState:
@@ -117,6 +118,13 @@ def _shuffled_codes(groups: np.ndarray, seed: int) -> np.ndarray:
 def _assign(strata: np.ndarray, codes: np.ndarray | None, count: int, seed: int) -> np.ndarray:
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
 
+    if codes is not None and codes.max() >= _MAX_BALANCED_GROUPS:
+        # Balancing each group is slow, and so many even out: each counts for its rarest class.
+        rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))[strata]
+        rarest = np.full(codes.max() + 1, rarity.max())
+        np.minimum.at(rarest, codes, rarity)
+        if np.bincount(rarest).max() >= count:
+            return _assign(rarest, None, count, seed)[codes]
     # The groups come shuffled, so their splitter need not shuffle them.
     splitter = (
         StratifiedKFold(count, shuffle=True, random_state=_random(seed))

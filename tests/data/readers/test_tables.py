@@ -112,6 +112,8 @@ def test_numbers_are_one_label_however_they_are_written(load):
 def test_labels_that_may_be_missing_are_pointed_out(load):
     with pytest.warns(TorchcapsWarning, match="row 5: 'unsure'"):
         load(text_of([*PIXELS, ["unsure", *PIXELS[1][1:]]]))
+    with pytest.warns(TorchcapsWarning, match=r"spelled alike.*'x\.'"):
+        load("a.png,x\nb.png,x.")
     with pytest.warns(TorchcapsWarning, match="row 2: 'NA'"):
         load("a.png,x\nb.png,NA")
     with pytest.warns(TorchcapsWarning, match="row 3 has no label"):
@@ -218,6 +220,7 @@ def test_a_kaggle_folder_with_an_unlabelled_test_table(tmp_path):
         (text_of(np.ones((3, 17), int).astype(str)), "label_column"),
         (text_of([*PIXELS, ["Total", *"9" * 16]]), "row 5 looks like a row of totals"),
         ("file,u,v\na.png,1,0\nb.png,0,1\nc.png,1,?", "row 4, column v: expected 0 or 1"),
+        ("file,label\na.png,x\0y\n", "zero byte"),
         ("PK\3\4...", "workbook"),
     ],
 )

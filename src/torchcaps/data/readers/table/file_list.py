@@ -116,7 +116,7 @@ class FileList:
             raw.groups = read_groups([rows[0][1][column] for rows in pictures], where)
         return replace(raw, place=where, unreadable=missing)
 
-    def _marks(self, row: Row) -> list[bool | None]:
+    def _marks(self, row: Row) -> list[bool]:
         marks = [mark(row[1][column]) for column in self.label_columns]
         if None in marks:
             column = self.label_columns[marks.index(None)]
@@ -124,4 +124,4 @@ class FileList:
                 f"{self._sheet.where(row[0])}, column {self._sheet.column_name(column)}: "
                 f"expected 0 or 1, not {row[1][column][:60]!r}"
             )
-        return marks
+        return list(map(bool, marks))

@@ -40,7 +40,7 @@ class Locator:
                 return path
         wanted = _route(name)
         if not wanted:
-            raise TorchcapsError(f"{where} names no file")
+            raise MissingPictureError(f"{where} names no file")
         if len(wanted) > 1 and os.path.isfile(path := self._folder / ".." / spelling):  # noqa: PTH113
             return path
         found = [

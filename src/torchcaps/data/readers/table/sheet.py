@@ -332,7 +332,7 @@ def _encoding(path: Path) -> str:
     if sample.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise TorchcapsError(f"{path} is a workbook or an archive, not text; save it as CSV")
     # A short table does not look like prose, so no encoding is refused for its looks.
-    known = _WIDE_ENCODINGS if 0 in sample[:1000] else _NARROW_ENCODINGS
+    known = _WIDE_ENCODINGS if sample[:1000].count(0) > 2 else _NARROW_ENCODINGS
     found = charset_normalizer.from_bytes(sample, cp_isolation=known, threshold=math.inf)
     names = [match.encoding for match in found]
     return names[0] if names and "utf_8" not in names else "utf_8"
