@@ -177,6 +177,14 @@ def test_pixels_in_one_cell(tmp_path, form):
         load_data(write_table(tmp_path / "faces.csv", [*rows, ["0", "1 2 3", "Training"]]))
 
 
+@pytest.mark.parametrize("within", ["", "train"])
+def test_a_table_of_ids_that_repeats_the_folders(tmp_path, within):
+    write_class_folders(tmp_path / within, IMAGES, "aabb")
+    write_table(tmp_path / "labels.csv", [["id", "label"], ["3", "b"], ["0", "a"]])
+    assert label_names(only_warning(r"labels\.csv", tmp_path)) == list("aabb")
+    assert label_names(load_data(tmp_path, label_column="label")) == list("ba")
+
+
 def test_unlabelled_test_images_are_left_out(tmp_path):
     paths = ["train/a/images", "train/b/images", "val/images", "test/images"]
     data = only_warning(

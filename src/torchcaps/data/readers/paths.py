@@ -78,7 +78,7 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     has_classes &= not all(split_named(folder.name) for folder in inner)
 
     sheets = list(filter(table.is_table, files))
-    if chosen := table.labelling(sheets, options):
+    if chosen := table.labelling(sheets, options, [*splits, *others]):
         return _read_tables(chosen, sheets, splits, named, options, depth)
     if splits and layout.are_classes(splits, inner, options):
         splits, has_classes = [], True

@@ -97,11 +97,29 @@ def lists_pictures(path: Path) -> bool:
     return 2 * sum(map(Locator(path).knows, names)) > len(names)
 
 
-def labelling(files: Sequence[Path], options: ReadOptions) -> list[Path]:
-    """The tables that label a folder's pictures: by their names, or as the options ask."""
+def _outranks(path: Path, folders: Sequence[Path]) -> bool:
+    """Whether a table labels the pictures, though these folders could."""
+    if not lists_pictures(path):
+        return False
+    sheet = Sheet(path)
+    if _names_pictures(sheet):
+        return True
+    splits = {split_mentioned(folder.name) for folder in folders} - {None}
+    names = {folder.name for folder in folders if not split_mentioned(folder.name)}
+    repeats = len(names) > 1 and all(names.intersection(cells) for cells in sheet.sample)
+    return not repeats and (split_mentioned(path.name) or "train") not in splits
+
+
+def labelling(
+    files: Sequence[Path], options: ReadOptions, folders: Sequence[Path] = ()
+) -> list[Path]:
+    """The tables that label a folder's pictures: by their names, or as the options ask.
+
+    `folders` are the likely classes and labelled splits beside them.
+    """
     paths = [p for p in files if is_table(p) and "submission" not in p.name.casefold()]
     announced = _announced(paths)
-    chosen = announced if any(map(lists_pictures, announced)) else []
+    chosen = announced if any(_outranks(path, folders) for path in announced) else []
     wanted = options.label_column or options.split_column or options.group_column
     if wanted is None or any(_has_column(path, wanted) for path in chosen):
         return chosen
