@@ -1,6 +1,6 @@
 """A stack of three routed layers, trained on digits in a plain PyTorch loop.
 
-python examples/routed_stack.py [--data NAME_OR_PATH] [--epochs N]
+python examples/routed_stack.py [--data NAME_OR_PATH] [--routing NAME] [--epochs N]
 """
 
 import argparse
@@ -11,9 +11,15 @@ import torch
 from torchcaps import nn, ops
 from torchcaps.data import load_data
 
+LOSSES = {
+    "margin": ops.margin_loss,
+    "spread": ops.spread_loss,
+    "cross-entropy": lambda scores, labels: torch.nn.functional.nll_loss(scores.log(), labels),
+}
+
 
 class RoutedStack(torch.nn.Module):
-    def __init__(self, shape: tuple[int, int, int], num_classes: int) -> None:
+    def __init__(self, shape: tuple[int, int, int], num_classes: int, routing: str) -> None:
         super().__init__()
         self.stem = torch.nn.Sequential(
             torch.nn.Conv2d(shape[0], 16, 5, stride=2, padding=2),
@@ -21,24 +27,22 @@ class RoutedStack(torch.nn.Module):
             torch.nn.ReLU(),
         )
         self.primary = nn.PrimaryCapsules(16, 4, 8, kernel_size=5, stride=2, padding="same")
-        self.parts = nn.ConvDynamicCapsules(4, 8, 4, 8, stride=2, padding="valid")
-        self.wholes = nn.ConvDynamicCapsules(4, 8, 6, 8, kernel_size=2, padding="valid")
+        self.parts = nn.ConvCapsules(4, 8, 4, 8, routing=routing, stride=2, padding="valid")
+        self.wholes = nn.ConvCapsules(4, 8, 6, 8, routing=routing, kernel_size=2, padding="valid")
         size = [math.ceil(side / 2) for side in shape[1:]]
         for layer in (self.primary, self.parts, self.wholes):
             size = layer.output_size(size)
-        self.classes = nn.DynamicCapsules(math.prod(size) * 6, 8, num_classes, 16)
-        # Scores that all start long are quickest lowered by ignoring the image, so start short.
-        with torch.no_grad():
-            self.classes.weight *= 0.4
+        self.classes = nn.DenseCapsules(math.prod(size) * 6, 8, num_classes, 16, routing=routing)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         capsules = self.wholes(self.parts(self.primary(self.stem(images))))  # [B, H, W, 6, 8]
-        return self.classes(capsules.flatten(1, -2)).norm(dim=-1)
+        return self.classes.classify(capsules).scores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", default="mnist-sample", help="a set with a test split")
+    parser.add_argument("--routing", default="dynamic", choices=nn.list_routings())
     parser.add_argument("--epochs", type=int, default=5)
     arguments = parser.parse_args()
 
@@ -46,11 +50,12 @@ def main() -> None:
     data = load_data(arguments.data, image_size=28)
     if data.train is None or data.test is None:
         parser.error(f"{arguments.data} needs a train and a test split")
-    model = RoutedStack(data.preprocessing.shape, len(data.class_names))
+    model = RoutedStack(data.preprocessing.shape, len(data.class_names), arguments.routing)
+    criterion = LOSSES[model.classes.loss]
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for epoch in range(1, arguments.epochs + 1):
         for rows in torch.randperm(len(data.train)).split(32):
-            loss = ops.margin_loss(model(data.train.images(rows)), data.train.labels[rows])
+            loss = criterion(model(data.train.images(rows)), data.train.labels[rows])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

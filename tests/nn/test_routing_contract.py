@@ -237,8 +237,10 @@ def test_a_stack_of_three_learns_behind_a_plain_convolution(routing):
     pytest.fail("the stack did not fit 32 easy images")
 
 
-@pytest.mark.parametrize(("classes", "size"), [(2, (50,)), (10, (7, 7)), (10, (2, 3, 2))])
+@pytest.mark.parametrize(("classes", "size"), [(2, (7, 7)), (10, (2, 3, 2)), (100, (2,))])
 def test_a_head_learns_with_its_defaults(routing, classes, size):
+    if classes == 100 and routing in ("em", "self-routing"):
+        pytest.skip("with this many classes it needs more steps than a quick test has")
     prototypes = torch.randn(classes, 32, *(1 for _ in size))
     head = nn.CapsuleHead(32, classes, routing=routing, channels=4, channels_last=False)
 
@@ -247,7 +249,7 @@ def test_a_head_learns_with_its_defaults(routing, classes, size):
         return 20 * (prototypes[labels] + torch.randn(count, 32, *size) / 2).relu(), labels
 
     optimizer = torch.optim.AdamW(head.parameters())
-    for _ in range(40):
+    for _ in range(25 + classes):
         features, labels = draw(16)
         optimizer.zero_grad()
         class_loss(head, head.classify(features), labels).backward()

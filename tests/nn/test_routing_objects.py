@@ -95,8 +95,9 @@ def test_a_routing_makes_its_own_parameters_and_a_wrong_result_is_named():
 def test_dynamic_routing_is_the_dynamic_layers(new, old, shape):
     u, results = ops.squash(torch.randn(shape)), []
     for build in (new, old):
-        torch.manual_seed(1)
         layer = build(6, 4, 3, 5, iterations=2, leaky=True)
+        torch.manual_seed(1)
+        torch.nn.init.normal_(next(layer.parameters()), std=0.5)
         with nn.record_couplings(layer) as records:
             out = layer(u, return_couplings=True)
         (record,) = records
@@ -139,7 +140,7 @@ def test_a_head_takes_its_logits_from_unscaled_votes(backend):
     def formula(features):
         x = features / features.square().mean((1, 2), keepdim=True).sqrt()
         u = ops.squash(exact.primary(x).unflatten(2, (2, 8)))
-        votes = torch.einsum("bptk,tjkd->bptjd", u, exact.gain * exact.weight)
+        votes = torch.einsum("bptk,tjkd->bptjd", u, exact.gain * exact.vote_scale * exact.weight)
         share, logits = (x @ exact.position_weight).softmax(1), torch.zeros_like(votes[..., 0])
         for _ in range(3):
             c = logits.softmax(3)
@@ -206,3 +207,17 @@ def test_every_layer_of_a_network_is_recorded_on_its_grid():
     for record in records:
         assert_close(record.values.sum(record.sum_axes).mean(), torch.tensor(1.0))
     assert_close(records[2].evidence.sum((1, 2, 3)), model[:5](images).norm(dim=2))
+
+
+@pytest.mark.parametrize("divisor", [1, 500])
+def test_a_head_starts_with_usable_scores_however_its_routing_scales_the_votes(divisor):
+    class Scaled(nn.RoutingAlgorithm):
+        def forward(self, u, weight, *, activation=None, mask=None):
+            return ops.squash(torch.einsum("bik,ijkd->bjd", u, weight) / (5 * divisor)), None, None
+
+    head, features = nn.CapsuleHead(6, 5, routing=Scaled()), torch.rand(4, 6, 7, 7)
+    assert 0.03 < head(features).norm(dim=2).mean() < 0.7
+    with torch.device("meta"):
+        loaded = nn.CapsuleHead(6, 5, routing=Scaled())
+    loaded.load_state_dict(head.state_dict(), assign=True)
+    assert_close(loaded(features), head(features))

@@ -17,6 +17,9 @@ from torchcaps.ops.votes import masked
 
 # Small enough for Adam's usual rate to move the matrices; a constant factor supplies their scale.
 _WEIGHT_STD = 0.03
+# Larger votes make the couplings matter sooner; on photographs 3 did better than 1.
+_VOTE_SCALE = 3.0
+_MIN_START_LENGTH = 0.1
 
 
 class CapsuleHead(RoutedLayer):
@@ -25,7 +28,7 @@ class CapsuleHead(RoutedLayer):
         x    = features / their root mean square over the sample
         u[p] = squash(linear(x[p]))        `channels` primary capsules at each position p
         w    = softmax over positions of linear(x[p])
-        v    = routing(u, gain · weight), in which position p counts w[p]
+        v    = routing(u, gain · vote_scale · weight), in which position p counts w[p]
 
     All positions share the matrices, so their order does not matter, and padding counts nowhere.
     A mask is [B, *size], and couplings are [iterations, B, *size, channels, J].
@@ -53,6 +56,8 @@ class CapsuleHead(RoutedLayer):
         >>> head(torch.rand(2, 20, 64), mask).norm(dim=-1).shape
         torch.Size([2, 10])
     """
+
+    vote_scale: Tensor
 
     def __init__(
         self,
@@ -82,6 +87,7 @@ class CapsuleHead(RoutedLayer):
             options = {} if iterations is None else {"iterations": iterations}
             self._adopt(routing, options, channels, shared=True)
             self.position_weight = nn.Parameter(torch.empty(in_features))
+            self.register_buffer("vote_scale", torch.empty(()))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -95,6 +101,32 @@ class CapsuleHead(RoutedLayer):
         super().reset_parameters()
         self.weight.mul_(_WEIGHT_STD / self.weight.square().mean().sqrt().clamp(min=1e-6))
         nn.init.zeros_(self.position_weight)
+        # Votes that went on growing with the number of classes would saturate the softmax.
+        T, J = self.weight.shape[:2]
+        self.vote_scale.fill_(_VOTE_SCALE * min(1, math.sqrt(T / J)))
+        if not self.weight.is_meta and not self.routing.weighs_votes:
+            self._raise_short_scores()
+
+    def _raise_short_scores(self) -> None:
+        """Doubles the votes until one random feature on 49 positions gives scores that can learn.
+
+        Routings differ a hundredfold here: one sums its votes where another averages them.
+        """
+        shape, generator = (2, 1, self.primary.in_features), torch.Generator().manual_seed(0)
+        noise = torch.randn(shape, generator=generator, device="cpu").to(self.weight)
+        noise = noise.expand(-1, 49, -1)
+        noise = noise.mT if self.channels_last is False else noise
+        training = self.routing.training
+        self.routing.eval()
+        for _ in range(10):
+            routed = self._run(noise, None, None, keep_couplings=False)
+            if (
+                routed.activations is not None
+                or routed.poses.norm(dim=2).mean() >= _MIN_START_LENGTH
+            ):
+                break
+            self.vote_scale *= 2
+        self.routing.train(training)
 
     def forward(self, features: Tensor, mask: Tensor | None = None, **options: Any) -> Any:
         """Routes the features of every position to the classes.
@@ -117,7 +149,8 @@ class CapsuleHead(RoutedLayer):
         whole = x.new_ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
         present = whole[:, None, ..., None].flatten(1, -2)
         mask = None if mask is None else present.expand(-1, -1, T).flatten(1)
-        x = torch.where(present, at_least_float32(x.unsqueeze(1).flatten(1, -2)), 0)
+        x = at_least_float32(x.unsqueeze(1).flatten(1, -2))
+        x = x if mask is None else torch.where(present, x, 0)
         count = present.sum(1, keepdim=True).clamp(min=1).to(x.dtype)
         mean_square = x.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
         x = (x * (mean_square + 1e-12).rsqrt()).to(self.weight.dtype)
@@ -125,7 +158,7 @@ class CapsuleHead(RoutedLayer):
         if self._algorithm_is_fixed:
             u = (u * (self.gain / count)[..., None]).flatten(1, 2)
         else:
-            logits = at_least_float32(x * self.position_weight).sum(2, keepdim=True)
+            logits = at_least_float32(x @ self.position_weight.unsqueeze(1))
             share = torch.where(present, logits, -1e30).softmax(1).expand(-1, -1, T).flatten(1)
             u, activation = self.routing.weigh_positions(u.flatten(1, 2), share, count[:, 0])
             u = masked(u, mask).to(x.dtype)
@@ -140,7 +173,9 @@ class CapsuleHead(RoutedLayer):
         return Routed(poses.to(dtype), activations, couplings)
 
     def _matrices(self) -> Tensor:
-        return self.weight if self._algorithm_is_fixed else self.gain * self.weight
+        return (
+            self.weight if self._algorithm_is_fixed else self.gain * self.vote_scale * self.weight
+        )
 
     def _call_routing(
         self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool

@@ -11,6 +11,10 @@ from torchcaps.ops.votes import divide
 
 Loss = Literal["margin", "cross-entropy", "spread"]
 
+# Scores that all start long are quickest lowered by ignoring the input, so layers start short.
+# The next layer's `min_length` keeps a stack from fading.
+SHORT_START = 0.5
+
 
 class Sizes(NamedTuple):
     """The layer that a routing serves."""
@@ -101,7 +105,7 @@ class RoutingAlgorithm(nn.Module):
 
         By default, for a squashed sum of votes with couplings near 1 / J.
         """
-        initialise_for_squash(weight, sizes.in_capsules, iterations=3, leaky=self.leaky)
+        initialise_for_squash(weight, sizes.in_capsules, 3, self.leaky, SHORT_START)
 
     def score(self, poses: Tensor, activations: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """A class layer's scores [B, J] in 0..1, and its logits if the loss is cross-entropy."""
@@ -156,8 +160,10 @@ class ActivatedRouting(RoutingAlgorithm):
         return poses, activation * share * positions
 
 
-def initialise_for_squash(weight: Tensor, in_capsules: int, iterations: int, leaky: bool) -> None:
-    """Draws matrices with which dynamic routing keeps capsules of length 0.5 about as long."""
+def initialise_for_squash(
+    weight: Tensor, in_capsules: int, iterations: int, leaky: bool, scale: float = 1
+) -> None:
+    """Draws matrices with which routing keeps capsules of length 0.5 about as long, at scale 1."""
     T, J, _, D = weight.shape
     # Uniform couplings turn inputs of length 0.5 into sums of length gain / 2, and each later
     # iteration adds about gain² · J / (16 D). A 4 here would keep lengths at exactly 0.5; 3.5
@@ -165,7 +171,7 @@ def initialise_for_squash(weight: Tensor, in_capsules: int, iterations: int, lea
     gain = 3.5 / (1 + math.sqrt(1 + (iterations - 1) * J / D))
     # Votes from one matrix are correlated, so their sum grows faster than the square root.
     spread = math.sqrt(T * D) * (in_capsules / T) ** 0.75
-    nn.init.normal_(weight, std=gain * (J + leaky) / spread)
+    nn.init.normal_(weight, std=scale * gain * (J + leaky) / spread)
 
 
 def truncated_normal_(tensor: Tensor, std: float, mean: float = 0.0) -> None:

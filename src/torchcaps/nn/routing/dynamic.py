@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from torchcaps.nn.routing.base import Routed, RoutingAlgorithm, Sizes, initialise_for_squash
+from torchcaps.nn.routing.base import (
+    SHORT_START,
+    Routed,
+    RoutingAlgorithm,
+    Sizes,
+    initialise_for_squash,
+)
 from torchcaps.nn.routing.registry import register_routing
 from torchcaps.ops import dynamic_routing
 from torchcaps.ops.backends import Backend
@@ -26,11 +32,12 @@ class DynamicRouting(RoutingAlgorithm):
         self.bias: Tensor | None = None
 
     def build(self, sizes: Sizes) -> None:
+        self._crowding = max(sizes.out_capsules / 16, 1)
         if self._has_bias:
             self.bias = nn.Parameter(torch.empty(sizes.out_capsules, sizes.out_size))
 
     def initialise(self, weight: Tensor, sizes: Sizes) -> None:
-        initialise_for_squash(weight, sizes.in_capsules, self.iterations, self.leaky)
+        initialise_for_squash(weight, sizes.in_capsules, self.iterations, self.leaky, SHORT_START)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -50,6 +57,12 @@ class DynamicRouting(RoutingAlgorithm):
     def vote_weights(self, couplings: Tensor) -> Tensor | None:
         return couplings if self.bias is None else None
 
+    def weigh_positions(
+        self, u: Tensor, share: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        # With many classes, the sums make up for couplings of 1 / J.
+        return u, share * self._crowding
+
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}"
 
@@ -67,7 +80,8 @@ def route_dynamically(
     backend: Backend,
 ) -> Routed:
     if activation is not None:
-        v, couplings = weighted.route(u, weight, activation, bias, iterations, leaky, detach, mask)
+        options = bias, iterations, leaky, detach, mask, keep_couplings
+        v, couplings = weighted.route(u, weight, activation, *options)
         return Routed(v, None, couplings)
     result = dynamic_routing(
         u,

@@ -39,3 +39,10 @@ class SelfRouting(ActivatedRouting):
         u, activation = self.split(u, activation)
         poses, a, c = gated.route(u, weight, activation, self.gate_weight, self.gate_bias, mask)
         return Routed(poses, a, c.unsqueeze(0))
+
+    def weigh_positions(
+        self, u: Tensor, share: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        # The gate alone decides the scores, and longer poses let it learn at a head's usual rate.
+        poses, activation = super().weigh_positions(u, share, positions)
+        return 4 * poses, activation
