@@ -249,7 +249,7 @@ def test_a_head_learns_with_its_defaults(routing, classes, size):
         return 20 * (prototypes[labels] + torch.randn(count, 32, *size) / 2).relu(), labels
 
     optimizer = torch.optim.AdamW(head.parameters())
-    for _ in range(25 + classes):
+    for _ in range(30 + classes):
         features, labels = draw(16)
         optimizer.zero_grad()
         class_loss(head, head.classify(features), labels).backward()

@@ -140,7 +140,7 @@ def test_a_head_takes_its_logits_from_unscaled_votes(backend):
     def formula(features):
         x = features / features.square().mean((1, 2), keepdim=True).sqrt()
         u = ops.squash(exact.primary(x).unflatten(2, (2, 8)))
-        votes = torch.einsum("bptk,tjkd->bptjd", u, exact.gain * exact.vote_scale * exact.weight)
+        votes = torch.einsum("bptk,tjkd->bptjd", u, exact.gain * exact.weight)
         share, logits = (x @ exact.position_weight).softmax(1), torch.zeros_like(votes[..., 0])
         for _ in range(3):
             c = logits.softmax(3)
@@ -209,15 +209,16 @@ def test_every_layer_of_a_network_is_recorded_on_its_grid():
     assert_close(records[2].evidence.sum((1, 2, 3)), model[:5](images).norm(dim=2))
 
 
-@pytest.mark.parametrize("divisor", [1, 500])
-def test_a_head_starts_with_usable_scores_however_its_routing_scales_the_votes(divisor):
-    class Scaled(nn.RoutingAlgorithm):
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+def test_a_head_takes_one_mean_whether_its_routing_sums_or_averages(reduce):
+    class Pooled(nn.RoutingAlgorithm):
         def forward(self, u, weight, *, activation=None, mask=None):
-            return ops.squash(torch.einsum("bik,ijkd->bjd", u, weight) / (5 * divisor)), None, None
+            return ops.squash(reduce(torch.einsum("bik,ijkd->bijd", u, weight), 1)), None, None
 
-    head, features = nn.CapsuleHead(6, 5, routing=Scaled()), torch.rand(4, 6, 7, 7)
-    assert 0.03 < head(features).norm(dim=2).mean() < 0.7
+    head, features = nn.CapsuleHead(6, 5, routing=Pooled()), torch.randn(4, 3, 6)
+    assert head(features).norm(dim=2).mean() > 0.01
+    assert_close(head(features.repeat(1, 20, 1)), head(features))
     with torch.device("meta"):
-        loaded = nn.CapsuleHead(6, 5, routing=Scaled())
+        loaded = nn.CapsuleHead(6, 5, routing=Pooled())
     loaded.load_state_dict(head.state_dict(), assign=True)
     assert_close(loaded(features), head(features))

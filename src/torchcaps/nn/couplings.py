@@ -53,7 +53,7 @@ class Couplings:
         return (-1,) if self.sums_over == "outputs" else self.input_axes
 
 
-class Recordable:
+class Recordable(nn.Module):
     """A layer that passes the fields of its `Couplings` to `_record`, while that is set."""
 
     _record: Callable[..., None] | None = None

@@ -19,7 +19,6 @@ from torchcaps.ops.votes import masked
 _WEIGHT_STD = 0.03
 # Larger votes make the couplings matter sooner; on photographs 3 did better than 1.
 _VOTE_SCALE = 3.0
-_MIN_START_LENGTH = 0.1
 
 
 class CapsuleHead(RoutedLayer):
@@ -28,7 +27,7 @@ class CapsuleHead(RoutedLayer):
         x    = features / their root mean square over the sample
         u[p] = squash(linear(x[p]))        `channels` primary capsules at each position p
         w    = softmax over positions of linear(x[p])
-        v    = routing(u, gain · vote_scale · weight), in which position p counts w[p]
+        v    = routing(u, gain · weight), in which position p counts w[p]
 
     All positions share the matrices, so their order does not matter, and padding counts nowhere.
     A mask is [B, *size], and couplings are [iterations, B, *size, channels, J].
@@ -57,7 +56,7 @@ class CapsuleHead(RoutedLayer):
         torch.Size([2, 10])
     """
 
-    vote_scale: Tensor
+    averages: Tensor
 
     def __init__(
         self,
@@ -87,7 +86,9 @@ class CapsuleHead(RoutedLayer):
             options = {} if iterations is None else {"iterations": iterations}
             self._adopt(routing, options, channels, shared=True)
             self.position_weight = nn.Parameter(torch.empty(in_features))
-            self.register_buffer("vote_scale", torch.empty(()))
+            self.register_buffer("averages", torch.zeros((), dtype=torch.bool))
+            # Votes that went on growing with the number of classes would saturate the softmax.
+            self.gain *= _VOTE_SCALE * min(1, math.sqrt(channels / num_classes))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -101,42 +102,42 @@ class CapsuleHead(RoutedLayer):
         super().reset_parameters()
         self.weight.mul_(_WEIGHT_STD / self.weight.square().mean().sqrt().clamp(min=1e-6))
         nn.init.zeros_(self.position_weight)
-        # Votes that went on growing with the number of classes would saturate the softmax.
-        T, J = self.weight.shape[:2]
-        self.vote_scale.fill_(_VOTE_SCALE * min(1, math.sqrt(T / J)))
         if not self.weight.is_meta and not self.routing.weighs_votes:
-            self._raise_short_scores()
+            self._find_whether_it_averages()
 
-    def _raise_short_scores(self) -> None:
-        """Doubles the votes until one random feature on 49 positions gives scores that can learn.
+    def _find_whether_it_averages(self) -> None:
+        """A routing that takes its own mean over inputs must not get the head's as well.
 
-        Routings differ a hundredfold here: one sums its votes where another averages them.
+        Its poses would shrink when one position is repeated, which is what this tries.
         """
         shape, generator = (2, 1, self.primary.in_features), torch.Generator().manual_seed(0)
-        noise = torch.randn(shape, generator=generator, device="cpu").to(self.weight)
-        noise = noise.expand(-1, 49, -1)
-        noise = noise.mT if self.channels_last is False else noise
-        training = self.routing.training
+        one = torch.randn(shape, generator=generator, device="cpu").to(self.weight)
+        training, lengths = self.routing.training, []
         self.routing.eval()
-        for _ in range(10):
-            routed = self._run(noise, None, None, keep_couplings=False)
-            if (
-                routed.activations is not None
-                or routed.poses.norm(dim=2).mean() >= _MIN_START_LENGTH
-            ):
-                break
-            self.vote_scale *= 2
+        self.averages.fill_(False)
+        for x in (one, one.expand(-1, 8, -1)):
+            features = x.mT if self.channels_last is False else x
+            lengths.append(self._run(features, None, None, keep_couplings=False).poses.norm())
+        self.averages.copy_(lengths[1] < lengths[0] / 2)
         self.routing.train(training)
 
-    def forward(self, features: Tensor, mask: Tensor | None = None, **options: Any) -> Any:
+    def forward(  # type: ignore[override]
+        self,
+        features: Tensor,
+        mask: Tensor | None = None,
+        *,
+        return_couplings: bool = False,
+        **rest: Any,
+    ) -> Any:
         """Routes the features of every position to the classes.
 
         Args:
             features: [B, C], a sequence or a map; see `channels_last`.
             mask: Boolean [B, *size], false for padding, which may hold anything.
-            options: `return_couplings=True` also returns the couplings.
+            return_couplings: Also returns them as [iterations, B, *size, channels, J].
+            rest: What `route` and `classify` pass on.
         """
-        return super().forward(features, mask, **options)
+        return super().forward(features, mask, return_couplings=return_couplings, **rest)
 
     def _run(
         self, features: Tensor, mask: Tensor | None, activation: Tensor | None, keep_couplings: bool
@@ -160,6 +161,7 @@ class CapsuleHead(RoutedLayer):
         else:
             logits = at_least_float32(x @ self.position_weight.unsqueeze(1))
             share = torch.where(present, logits, -1e30).softmax(1).expand(-1, -1, T).flatten(1)
+            share = torch.where(self.averages, share * count[:, 0], share)
             u, activation = self.routing.weigh_positions(u.flatten(1, 2), share, count[:, 0])
             u = masked(u, mask).to(x.dtype)
             activation = None if activation is None else activation.to(x.dtype)
@@ -173,9 +175,7 @@ class CapsuleHead(RoutedLayer):
         return Routed(poses.to(dtype), activations, couplings)
 
     def _matrices(self) -> Tensor:
-        return (
-            self.weight if self._algorithm_is_fixed else self.gain * self.vote_scale * self.weight
-        )
+        return self.weight if self._algorithm_is_fixed else self.gain * self.weight
 
     def _call_routing(
         self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool

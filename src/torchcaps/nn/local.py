@@ -103,7 +103,7 @@ class ConvCapsules(RoutedLayer):
         return f"{self.in_channels}, {K}, {N}, {D}, {self.window}"
 
 
-class ConvDynamicCapsules(nn.Module, Recordable):
+class ConvDynamicCapsules(Recordable):
     """A convolutional capsule layer with dynamic routing: [B, *size, M, K] to [B, *size', N, D].
 
         v[position] = dynamic_routing(the capsules in the window at that position, weight)
