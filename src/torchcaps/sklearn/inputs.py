@@ -1,0 +1,75 @@
+"""An estimator's `X` as a network's inputs.
+
+`load_data` clips pixels to their range and refuses those far outside it. The steps of a pipeline
+may give any numbers, so here the scaling is linear throughout.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchcaps.data import Preprocessing, signals, volumes
+from torchcaps.data.pixels import Range, Shape, channels_first
+from torchcaps.errors import TorchcapsError
+from torchcaps.settings import Count, checked
+
+# A standardised pixel that is seldom lit reaches dozens of deviations, and would dim all others.
+_MAX_DEVIATIONS = 4
+
+
+def row_shape(shape: Shape, dims: int, input_shape: Sequence[int] | None) -> Shape:
+    """The shape that rows of this `shape` are to be read in."""
+    if dims not in (1, 2, 3):
+        raise TorchcapsError(f"dims: expected 1, 2 or 3, received {dims!r}")
+    if input_shape is not None:
+        given = checked("input_shape", tuple[Count, ...], input_shape)
+        if len(given) not in (dims, dims + 1):
+            raise TorchcapsError(
+                f"input_shape: with dims={dims}, expected {dims} sizes and optionally the "
+                f"channels, received {input_shape!r}"
+            )
+        if math.prod(given) != math.prod(shape) or (len(shape) > 1 and given != shape):
+            raise TorchcapsError(f"input_shape is {given}, but the rows of X have shape {shape}")
+        return given
+    if len(shape) == 1 and dims == 2 and (side := math.isqrt(shape[0])) ** 2 == shape[0]:
+        return side, side
+    if len(shape) not in (dims, dims + 1):
+        raise TorchcapsError(
+            f"the rows of X have shape {shape}, which with dims={dims} leaves their layout open: "
+            "give input_shape, such as (3, 32, 32), for flat rows; dims=1 for signals; or dims=3 "
+            "for volumes"
+        )
+    return shape
+
+
+def arranged(X: np.ndarray, shape: Shape, dims: int, channels_last: bool | None) -> np.ndarray:
+    """A view [N, C, *sizes] of rows that have `shape` or are flat."""
+    arrange = (signals.as_signals, channels_first, volumes.as_volumes)[dims - 1]
+    return arrange(X.reshape(len(X), *shape), "X", None, channels_last)
+
+
+def fit_scaling(inputs: np.ndarray, pixel_range: Range | None) -> Preprocessing:
+    """Standardises each channel of signals, and brings pixels to about 0..1."""
+    shape = inputs.shape[1:]
+    if len(shape) == 2:
+        if pixel_range is not None:
+            raise TorchcapsError("pixel_range does not apply to signals, which are standardised")
+        mean, deviation = signals.moments(inputs)
+        return Preprocessing(shape, mean=mean, deviation=deviation)
+    if pixel_range is None:
+        low, high = float(inputs.min()), float(inputs.max())
+        if low < 0:
+            centre, reach = inputs.mean(dtype=float), _MAX_DEVIATIONS * inputs.std(dtype=float)
+            low, high = max(low, centre - reach), min(high, centre + reach)
+        pixel_range = (low, high if high > low else low + 1)
+    return Preprocessing(shape, pixel_range=pixel_range)
+
+
+def scaled(inputs: np.ndarray, scaling: Preprocessing) -> np.ndarray:
+    """The inputs as new float32 values, of which none is clipped."""
+    low, high = scaling.pixel_range
+    origin, unit = np.array(low), np.array(high - low)
+    if scaling.dims == 1:
+        origin, unit = np.array(scaling.mean)[:, None], np.array(scaling.deviation)[:, None]
+    return ((inputs - origin) / unit).astype(np.float32, order="C")
