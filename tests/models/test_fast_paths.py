@@ -18,6 +18,8 @@ WIDE = {
     "ar-capsnet": {},
     "ar-capsnet-small": {"stem_channels": 32},
     "efficient-capsnet": {"stem_channels": 16},
+    "capsule-head": {"stem_channels": 16},
+    "pooled-head": {"stem_channels": 16},
     "cnn": {},
 }
 capsule_models = pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])

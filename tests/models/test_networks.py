@@ -67,7 +67,7 @@ def test_blank_images_and_empty_batches_give_finite_gradients(name, batch):
     "shape", [(3, 40, 24), (1, 16, 16), (2, 1, 5), (2, 70), (1, 3), (1, 6, 9, 7)]
 )
 def test_any_input_shape_works(name, shape):
-    options = {} if name == "cnn" else {"capsule_size": 12}
+    options = {} if name in ("cnn", "pooled-head") else {"capsule_size": 12}
     model, images, labels = (
         narrow(name, shape, 7, **options),
         torch.rand(2, *shape),
@@ -75,8 +75,8 @@ def test_any_input_shape_works(name, shape):
     )
     out = model(images, labels)
     assert out.scores.shape == (2, 7) and capsule_loss(out, images, labels) > 0
-    if name != "cnn":
-        assert out.capsules.shape == (2, 7, 12) and out.reconstruction.shape == images.shape
+    assert not options or out.capsules.shape == (2, 7, 12)
+    assert model.decoder is None or out.reconstruction.shape == images.shape
 
 
 def test_a_crop_and_a_mean_change_only_what_the_first_layer_sees():
@@ -174,7 +174,7 @@ def test_a_trace_shows_the_same_forward_pass(name):
     model, images = narrow(name).eval(), torch.rand(2, 1, 28, 28)
     trace = model.trace(images)
     assert_close(trace.output.scores, model(images).scores)
-    assert len(trace.couplings) == {"capsnet": 1, "efficient-capsnet": 1, "cnn": 0}.get(name, 3)
+    assert len(trace.couplings) == (3 if name.startswith("ar-") else bool(model.capsule_size))
     if name.startswith("ar-"):
         assert_close(trace.features.tanh(), trace.output.capsules)
 

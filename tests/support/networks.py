@@ -14,6 +14,8 @@ NARROW = {
         **_DECODER,
     },
     "efficient-capsnet": {"stem_channels": 4, "channels": 4, **_DECODER},
+    "capsule-head": {"stem_channels": 4, "channels": 2, "primary_size": 8},
+    "pooled-head": {"stem_channels": 4, "heads": 2},
     "cnn": {"stem_channels": 4, "hidden": 16},
 }
 

@@ -22,6 +22,8 @@ TINY = {
     "ar-capsnet": {"stem_channels": 4, **_CAPSULES},
     "ar-capsnet-small": {"stem_channels": 4, **_CAPSULES},
     "efficient-capsnet": {**_CAPSULES, "stem_channels": 4, "channels": 4, "momentum": 0.1},
+    "capsule-head": {"stem_channels": 4, "channels": 2, "primary_size": 8, "capsule_size": 4},
+    "pooled-head": {"stem_channels": 4, "heads": 2, "head_size": 4},
     "cnn": {"stem_channels": 2, "hidden": 16},
 }
 MODELS = list(TINY)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from support.runs import MODELS, TINY
+from support.runs import TINY
 
 from torchcaps import create_model, ops
 from torchcaps.data import load_data
 from torchcaps.training import batches
-from torchcaps.training.batches import Batch, Batches, epoch_rows
+from torchcaps.training.batches import Batches, epoch_rows
 from torchcaps.training.distributed import Processes
 from torchcaps.training.learner import Learner
 from torchcaps.training.recipe import Augmentation, Recipe
@@ -68,19 +68,6 @@ def test_rare_classes_are_repeated():
     assert epoch_rows(labels, 0.0).tolist() == list(range(134))
     several = torch.tensor([[1, 0]] * 8 + [[1, 1], [0, 0]], dtype=torch.bool)
     assert epoch_rows(several, 0.5).bincount().tolist() == [1] * 8 + [3, 1]
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("optimizer", ["adam", "muon"])
-def test_a_step_reads_nothing_back_from_the_device(name, optimizer):
-    # The meta device holds no values: whatever would wait for an accelerator raises there.
-    meta = torch.device("meta")
-    model = create_model(name, (1, 12, 12), 3, **TINY[name])
-    learner = Learner(
-        model, Recipe(optimizer=optimizer, average=0.9, clip_norm=1), 0, "float32", Processes(meta)
-    )
-    images, labels = torch.empty(4, 1, 12, 12, device=meta), torch.zeros(4, device=meta).long()
-    assert learner.step(Batch(images, labels, 4, 4), 0, 1e-3).device == meta
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,8 @@ def train(
     out: Path,
     model: str | None = None,
     data: str = "mnist-sample",
+    backbone: str | None = None,
+    unfreeze: int | None = None,
     seed: int = 0,
     init: Path | None = None,
     resume: bool = False,
@@ -36,6 +38,7 @@ def train(
     patience: Annotated[int | None, _RECIPE] = None,
     settings: Annotated[tuple[str, ...], _RECIPE, _PAIRS, Parameter(name="--set")] = (),
     option: Annotated[tuple[str, ...], _RECIPE, _PAIRS] = (),
+    dims: Annotated[Literal[1, 2, 3] | None, _DATA] = None,
     image_size: Annotated[str | None, _DATA] = None,
     fit: Annotated[Literal["stretch", "crop", "pad", "content"] | None, _DATA] = None,
     pixel_range: Annotated[tuple[float, float] | None, _DATA] = None,
@@ -55,9 +58,12 @@ def train(
 
     Args:
         out: The run folder.
-        model: A network's name, of those that `torchcaps info` lists. By default capsnet.
+        model: A network's name, of those that `torchcaps info` lists. By default capsnet, or
+            capsule-head with --backbone, --dims 1 or --dims 3.
         data: A file or folder; mnist-sample, mnist, fashion-mnist or cifar10; or multimnist or
             generated-affnist, each with an optional :SOURCE of its digits.
+        backbone: A pretrained image encoder, such as facebook/dinov2-small, or its folder.
+        unfreeze: Also train this many of the backbone's last blocks, at a lower rate.
         seed: Decides the first weights, the validation split and every later draw.
         init: A run to take the weights from; the data may have other classes.
         resume: Continue the run in --out. Repeat the rest of the command as it was.
@@ -71,7 +77,9 @@ def train(
         patience: Stop once this many epochs in a row have not improved on validation.
         settings: Any key of the recipe, as KEY=VALUE: --set augmentation.flip=true. Repeatable.
         option: An option of the model, as KEY=VALUE: --option iterations=1. Repeatable.
-        image_size: A side, or HEIGHTxWIDTH. By default the images' own, up to 224.
+        dims: 1 for signals, 2 for images (the default), 3 for volumes.
+        image_size: A side or a length, HEIGHTxWIDTH, or DEPTHxHEIGHTxWIDTH.
+            By default the images' own, up to 224.
         fit: How images of other proportions are resized. By default stretch; content finds the
             ink and centres it, as in MNIST.
         pixel_range: The raw values of black and white in arrays. By default measured.
@@ -89,6 +97,7 @@ def train(
     """
     data_options = {
         "image_size": None if image_size is None else values.image_size(image_size),
+        "dims": dims,
         "fit": fit,
         "pixel_range": pixel_range,
         "channels_last": channels_last,
@@ -123,6 +132,8 @@ def train(
             precision=precision,
             backend=backend,
             checkpoint_seconds=checkpoint_seconds,
+            backbone=backbone,
+            unfreeze=unfreeze,
             patience=patience,
             callbacks=[training.TensorBoard()] if tensorboard else [],
         )

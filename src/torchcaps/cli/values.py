@@ -40,8 +40,9 @@ def _value(text: str) -> Any:
     return None if as_toml == "none" else text
 
 
-def image_size(text: str) -> int | tuple[int, int]:
-    """`64`, or `HEIGHTxWIDTH`."""
-    if not (match := re.fullmatch(r"([0-9]{1,9})(?:[x×,]([0-9]{1,9}))?", text.strip().lower())):
+def image_size(text: str) -> int | tuple[int, ...]:
+    """`64`, `HEIGHTxWIDTH` or `DEPTHxHEIGHTxWIDTH`."""
+    if not re.fullmatch(r"[0-9]{1,9}([x×,][0-9]{1,9}){0,2}", text.strip().lower()):
         raise TorchcapsError(f"--image-size: expected a side or HEIGHTxWIDTH, received {text!r}")
-    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+    sides = tuple(map(int, re.findall("[0-9]+", text)))
+    return sides if len(sides) > 1 else sides[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -38,6 +38,7 @@ class Classifier(nn.Module):
         loss: "margin", "cross-entropy" or "spread".
     """
 
+    default_for: ClassVar[tuple[str, ...]] = ()  # The situations in which `train` takes it.
     name: str
     title: str
     decoder: MaskedDecoder | None
@@ -83,6 +84,12 @@ class Classifier(nn.Module):
         return self.decoder(capsules, classes)
 
     @property
+    def excludes_classes(self) -> bool:
+        """Whether one class can score high only if the others score low, with any labels."""
+        routing = getattr(getattr(self, "classes", None), "routing", None)
+        return getattr(routing, "scores_sum_to_one", False)
+
+    @property
     def reconstructs(self) -> bool:
         """Whether training adds a reconstruction's error to the loss."""
         return self.decoder is not None
@@ -91,12 +98,35 @@ class Classifier(nn.Module):
         """The layers that belong to the classes, and start afresh for other ones."""
         return ("classes",)
 
+    def _rates(self) -> dict[nn.Parameter, float]:
+        """The weights that learn at another rate, with its share of the recipe's."""
+        return {}
+
+    def _frozen_encoder(self) -> nn.Module | None:
+        """A first part that never learns. Within `_taking_features`, `forward` takes its output."""
+        return None
+
+    def _taking_features(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _fit_familiarity(self, batches: Iterator[tuple[Tensor, Tensor]]) -> bool:
+        """Learns `Output.familiarity` from training batches, if it gives that, and says so."""
+        return False
+
     def _check(self, images: Tensor) -> None:
         check_tensor("images", images)
         if images.dtype == torch.uint8:
             raise TypeError("images: expected floats in 0..1, received torch.uint8: divide by 255")
         check_floating("images", images)
         check_shape("images", images, ("B", *self.config.input_shape))
+
+    def _output_of_layer(self, layer: RoutedLayer, u: Tensor) -> Output:
+        """What a class layer makes of `u`, with the score and the loss of its routing's paper."""
+        capsules, scores, logits = layer.classify(u)
+        if logits is not None and self.multi_label:
+            scores = logits.sigmoid()
+        activations = scores if layer.loss == "spread" else None
+        return Output(scores, capsules, logits=logits, activations=activations)
 
     def _output_of_logits(self, logits: Tensor) -> Output:
         logits = logits.to(result_dtype(logits))
@@ -202,14 +232,6 @@ class CapsuleClassifier(Classifier):
 
     def _output_of_capsules(self, capsules: Tensor) -> Output:
         return Output(torch.linalg.vector_norm(capsules, dim=2) / self.longest_capsule, capsules)
-
-    def _output_of_layer(self, layer: RoutedLayer, u: Tensor) -> Output:
-        """What a class layer makes of `u`, with the score and the loss of its routing's paper."""
-        capsules, scores, logits = layer.classify(u)
-        if logits is not None and self.multi_label:
-            scores = logits.sigmoid()
-        activations = scores if layer.loss == "spread" else None
-        return Output(scores, capsules, logits=logits, activations=activations)
 
     def _weighted(self, out: Output) -> Output:
         return out._replace(

@@ -23,6 +23,7 @@ class Config:
     """A network's options. One that is None is chosen from the input and the classes."""
 
     chosen_from_classes: ClassVar[tuple[str, ...]] = ()  # Chosen anew for other classes.
+    replaces_download: ClassVar[tuple[str, ...]] = ()  # With these, no weights are fetched.
     mean_option: ClassVar[str | None] = None  # Takes the mean pixel under a recipe's `centre`.
 
     input_shape: tuple[Count, ...] = (1, 28, 28)

@@ -103,8 +103,14 @@ def list_models() -> list[str]:
     return list(_MODELS)
 
 
-def default_model() -> str:
-    return next(iter(_MODELS))
+def default_model(situation: str | None = None) -> str:
+    """The network for "backbone", "signals" or "volumes", or else the first."""
+    meant = (
+        name
+        for name, entry in _MODELS.items()
+        if situation in getattr(entry.build, "default_for", ())
+    )
+    return next(meant, next(iter(_MODELS)))
 
 
 def model_entry(name: str) -> ModelEntry:

@@ -15,6 +15,7 @@ from torchcaps.checkpoint.folder import adopt_staged, discard_staged, holds_stag
 from torchcaps.checkpoint.provenance import Digests, write_digests
 from torchcaps.checkpoint.record import record_text
 from torchcaps.errors import TorchcapsError
+from torchcaps.models import Classifier
 from torchcaps.training.learner import Learner
 
 # The end of an epoch is saved early if that takes at most this share of the time.
@@ -137,9 +138,19 @@ class Checkpointer:
         text = "".join(json.dumps(line) + "\n" for line in state.metrics)
         self._write(lambda: files.write_text(self._folder / layout.METRICS, text))
 
-    def finish(self, training: dict[str, Any]) -> None:
-        text = record_text(self._learner.model, training)
-        self._write(lambda: files.write_text(self._folder / layout.RECORD, text))
+    def finish(self, training: dict[str, Any], calibrate: Callable[[Classifier], bool]) -> None:
+        """Marks the run finished. `calibrate` gets the kept model, and says if it changed it."""
+
+        def write() -> None:
+            model, path = self._learner.result, self._folder / layout.WEIGHTS
+            weights, notes = layout.read_tensors(path)
+            model.load_state_dict(weights)
+            del weights  # They map the file, which Windows would then not replace.
+            if calibrate(model):
+                layout.write_tensors(path, model.state_dict(), notes)
+            files.write_text(self._folder / layout.RECORD, record_text(model, training))
+
+        self._write(write)
         self._write(lambda: remove(self._folder, layout.STATE))
         self._adopt()
 

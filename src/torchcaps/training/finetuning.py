@@ -16,6 +16,13 @@ from torchcaps.models.adaptation import format_size
 from torchcaps.models.config import FROM_DATA
 
 
+def weights_fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
 class InitialWeights:
     """The run that a fine-tuning starts from."""
 
@@ -25,10 +32,7 @@ class InitialWeights:
         self._config, self._weights = model.config, model.state_dict()
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self._weights.values():
-            digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return weights_fingerprint(self._weights)
 
     def load_data(self, source: Any, options: Mapping[str, Any]) -> Data:
         """The new data, with its own classes and pixel range, in the shape that the run takes."""

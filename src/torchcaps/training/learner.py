@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -35,7 +36,8 @@ class Learner:
         self.result = copy.deepcopy(model).requires_grad_(False) if recipe.average else model
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=precision == "float16")
         self._wrapped = processes.wrapped(model, model.may_skip_weights)
-        self._optimizers = make_optimizers(model, recipe)
+        self._optimizers = make_optimizers(model, recipe, model._rates())
+        self.takes_features = False
         self._loss_keywords = asdict(recipe.loss)
 
     def step(self, batch: Batch, step: int, rate: float, done: float = 0.0) -> Tensor:
@@ -47,7 +49,7 @@ class Learner:
         seeds.seed_defaults(device, self._seed, "dropout", step, self.processes.rank)
         keywords = self._loss_keywords | {"spread_margin": 0.2 + 0.7 * done}  # As in EM's paper.
         with without_tf32(self.precision):
-            with computing_in(self.precision, device):
+            with computing_in(self.precision, device), self.reading_batches(self.model):
                 out = self._wrapped(batch.images, batch.labels, objects=batch.objects)
                 loss = capsule_loss(
                     out, batch.images, batch.labels, targets=batch.targets, **keywords
@@ -60,6 +62,10 @@ class Learner:
         right = task.correct(out.scores.detach(), batch.labels)[: batch.counted].sum()
         return torch.stack([loss.detach() * batch.counted, right.to(loss.dtype)])
 
+    def reading_batches(self, model: Classifier) -> AbstractContextManager[None]:
+        """A context in which the model takes what the batches hold: images, or their features."""
+        return model._taking_features() if self.takes_features else nullcontext()
+
     def _update(self, step: int, rate: float) -> None:
         if self.recipe.clip_norm:
             for optimizer in self._optimizers:
@@ -67,7 +73,7 @@ class Learner:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("share", 1)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()

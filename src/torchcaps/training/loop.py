@@ -47,6 +47,7 @@ class Loop:
         data: Data,
         batches: Batches,
         checkpointer: Checkpointer,
+        state: TrainState,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self._learner, self._data, self._batches, self._checkpointer = (
@@ -58,7 +59,7 @@ class Loop:
         self._recipe, self._processes = learner.recipe, learner.processes
         self._steps = (self._recipe.epochs or 0) * batches.steps_per_epoch  # 0 in a timed run.
         self._callbacks, self._warned = callbacks, False
-        self.state = checkpointer.restore()
+        self.state = state
 
     @property
     def kept_epoch(self) -> int | None:

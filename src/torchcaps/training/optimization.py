@@ -12,25 +12,37 @@ from torchcaps.training.recipe import Recipe
 _HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """The recipe's optimiser; beside Muon, also AdamW for all that is no convolution kernel."""
+def make_optimizers(
+    model: nn.Module, recipe: Recipe, rates: Mapping[nn.Parameter, float] | None = None
+) -> list[torch.optim.Optimizer]:
+    """The recipe's optimiser; beside Muon, also AdamW for all that is no convolution kernel.
+
+    Each group's "share" of the recipe's rate comes from `rates`.
+    """
     named = [(name, tensor) for name, tensor in model.named_parameters() if tensor.requires_grad]
     kernels = muon.kernels(model) if recipe.optimizer == "muon" else []
+    rates = rates or {}
+    kernels = [(kernel, axes) for kernel, axes in kernels if rates.get(kernel, 1) == 1]
     if not kernels:
-        return [_adaptive(named, recipe)]
+        return [_adaptive(named, recipe, rates)]
     taken = {kernel for kernel, _ in kernels}
     return [
-        _adaptive([(name, tensor) for name, tensor in named if tensor not in taken], recipe),
+        _adaptive([(name, tensor) for name, tensor in named if tensor not in taken], recipe, rates),
         muon.Muon(kernels, recipe.learning_rate, recipe.beta1, recipe.weight_decay),
     ]
 
 
-def _adaptive(named: Sequence[tuple[str, nn.Parameter]], recipe: Recipe) -> torch.optim.Optimizer:
+def _adaptive(
+    named: Sequence[tuple[str, nn.Parameter]], recipe: Recipe, rates: Mapping[nn.Parameter, float]
+) -> torch.optim.Optimizer:
     """Weight decay spares biases and the scales of batch norm."""
-    spared = {name for name, tensor in named if tensor.dim() < 2 or name.endswith("bias")}
+    members: dict[tuple[float, float], list[nn.Parameter]] = {(recipe.weight_decay, 1.0): []}
+    for name, tensor in named:
+        decay = 0.0 if tensor.dim() < 2 or name.endswith("bias") else recipe.weight_decay
+        members.setdefault((decay, rates.get(tensor, 1.0)), []).append(tensor)
     groups = [
-        {"params": [p for n, p in named if n not in spared], "weight_decay": recipe.weight_decay},
-        {"params": [p for n, p in named if n in spared], "weight_decay": 0.0},
+        {"params": tensors, "weight_decay": decay, "share": share}
+        for (decay, share), tensors in members.items()
     ]
     rate = recipe.learning_rate
     if recipe.optimizer == "rmsprop":

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from torchcaps.checkpoint import Run
+from torchcaps.checkpoint import Run, layout
 from torchcaps.checkpoint.model import check_reloads
 from torchcaps.data import Data, Split
 from torchcaps.errors import TorchcapsError
@@ -55,6 +55,8 @@ def make_plan(
             raise TorchcapsError(
                 f"the recipe of {previous.path} is damaged or needs a newer torchcaps: {error}"
             ) from error
+    if len(data.train or ()) < recipe.validation_from:
+        recipe = replace(recipe, validation=0.0)
     data = data.with_validation(recipe.validation, seed=seed, limit=recipe.validation_limit)
     assert data.train is not None
     if previous is None:
@@ -62,6 +64,10 @@ def make_plan(
     # Weights that were learned elsewhere expect the pixels as they were there.
     centre = recipe.centre and initial is None
     options = previous.options if previous else _options(name, data, recipe, centre=centre)
+    if previous is not None and not (previous.path / layout.STATE).exists():
+        # No checkpoint holds the pretrained weights yet, so they are fetched again.
+        fetched = model_entry(name).config.replaces_download
+        options = {key: value for key, value in options.items() if key not in fetched}
     seeds.seed_defaults(torch.device("cpu"), seed, "weights")
     model = create_model(name, backend=backend, **options)
     model.class_names = list(data.class_names)
@@ -124,8 +130,15 @@ def check_settings(settings: Mapping[str, Any], plan: Plan, loaded: Data) -> Non
         applies, reason = conditions.get(key, (True, ""))
         if not applies and value is not None:
             raise TorchcapsError(f"{key} cannot apply: {reason}")
+    if model.multi_label and model.excludes_classes:
+        raise TorchcapsError(
+            f"the scores of this {model.name} sum to 1, so it cannot give an image several "
+            "labels: choose another routing"
+        )
     if recipe.patience and plan.data.validation is None:
         raise TorchcapsError("patience cannot apply: there is no validation split")
+    if model.config.dims == 1 and (recipe.augmentation.rotation or recipe.augmentation.shear):
+        raise TorchcapsError("the recipe's rotation and shear cannot apply to signals")
     largest = max(_MIN_SHIFT_LIMIT, *model.config.input_shape[1:])
     if (shift := recipe.augmentation.shift) > largest:
         raise TorchcapsError(f"augmentation.shift: {shift} would move every image out of view")

@@ -24,6 +24,10 @@ class Augmentation:
     noise: Amount = 0.0
     fade: Share = 0.0
 
+    @property
+    def is_off(self) -> bool:
+        return not any(self.keywords(0).values())
+
     def keywords(self, done: float) -> dict[str, Any]:
         """The keywords once this share of the run is done."""
         strength = min(1.0, max(1 - done, 0) / self.fade) if self.fade else 1.0
@@ -80,6 +84,7 @@ class Recipe:
     centre: bool = False
     balance: Share = 0.0
     validation: ShareBelowOne = 0.1
+    validation_from: CountOrZero = 0
     validation_limit: Count | None = None
     patience: Count | None = None
     keep: Literal["best", "last"] = "best"

@@ -25,14 +25,16 @@ def read_recipe(
     model: str,
     overrides: Mapping[str, Any],
     inherited: Mapping[str, Any] | None = None,
+    situation: str | None = None,
 ) -> Recipe:
     """A shipped recipe or a file, as it applies to one model.
 
     `inherited` model options, of a run to start from, win over shipped ones but not the user's.
+    A `situation`, "backbone", "signals" or "volumes", changes `default` and all that build on it.
     """
     _check(overrides, model)
     own = own_recipe(recipe)
-    shipped = _layers(own or _shipped(str(recipe), model), model, recipe)
+    shipped = _layers(own or _shipped(str(recipe), model), model, recipe, situation)
     given = [shipped.pop(), overrides] if own else [overrides]
     settings: dict[str, Any] = {}
     for layer in [*shipped, {"options": inherited or {}}, *map(_as_given, given)]:
@@ -48,8 +50,12 @@ def read_recipe(
 
 
 def _as_given(layer: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A rate that the user gives does not follow the batch size."""
-    return {"scale_rate": False, **layer} if "learning_rate" in layer else layer
+    """A rate that the user gives does not follow the batch size, nor a split the amount of data."""
+    if "learning_rate" in layer:
+        layer = {"scale_rate": False, **layer}
+    if layer.keys() & {"validation", "patience"} or layer.get("keep") == "best":
+        layer = {"validation_from": 0, **layer}
+    return layer
 
 
 def own_recipe(recipe: PathLike) -> dict[str, Any] | None:
@@ -84,11 +90,14 @@ def _shipped(name: str, model: str) -> dict[str, Any]:
     return content | {"models": {model: merged({}, model_entry(model).recipes.get(name, {}))}}
 
 
-def _layers(content: Mapping[str, Any], model: str, name: object) -> list[Mapping[str, Any]]:
+def _layers(
+    content: Mapping[str, Any], model: str, name: object, situation: str | None
+) -> list[Mapping[str, Any]]:
     common = dict(content)
     base = str(common.pop("base", "default"))
     try:
-        below = [] if base == "none" else _layers(_shipped(base, model), model, base)
+        below = [] if base == "none" else _layers(_shipped(base, model), model, base, situation)
+        situations = common.pop("situations", {}) if name == "default" else {}
         tables = as_table("models", common.pop("models", {}))
         _check(common, model)
         for other, table in tables.items():
@@ -100,7 +109,10 @@ def _layers(content: Mapping[str, Any], model: str, name: object) -> list[Mappin
     own = tables.get(model, {})
     if own.keys() & set(_LENGTHS):
         common = {key: value for key, value in common.items() if key not in _LENGTHS}
-    return [*below, merged(common, own)]
+    layers = [*below, merged(common, own)]
+    if situation in situations:
+        layers.append(merged(situations[situation], model_entry(model).recipes.get(situation, {})))
+    return layers
 
 
 def _check(table: Mapping[str, Any], model: str) -> None:

@@ -16,23 +16,26 @@ from torchcaps.checkpoint.folder import holds_run, locked, remove
 from torchcaps.checkpoint.provenance import describe_data
 from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED
-from torchcaps.data import load_data
+from torchcaps.data import Data, load_data
 from torchcaps.devices import fork_rng, host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import choose_precision
 from torchcaps.messages import notice, unknown
+from torchcaps.models import Classifier
 from torchcaps.models.registry import default_model
 from torchcaps.ops.backends import BACKENDS, Backend, describe_backends
 from torchcaps.settings import Amount, CountOrZero, as_table, checked
 from torchcaps.training import resuming
 from torchcaps.training.batches import Batches
+from torchcaps.training.calibration import calibrate
 from torchcaps.training.callbacks import Callback
-from torchcaps.training.checkpointer import Checkpointer
+from torchcaps.training.checkpointer import Checkpointer, TrainState
 from torchcaps.training.distributed import Processes, process_group
+from torchcaps.training.features import with_features
 from torchcaps.training.finetuning import InitialWeights
 from torchcaps.training.learner import Learner
 from torchcaps.training.loop import Loop
-from torchcaps.training.plan import as_json, check_settings, check_trainable, make_plan
+from torchcaps.training.plan import Plan, as_json, check_settings, check_trainable, make_plan
 from torchcaps.training.recipe_files import merged, own_recipe, read_recipe
 from torchcaps.training.summary import announce
 
@@ -62,6 +65,8 @@ def train(
     progress: bool = True,
     patience: int | None = None,
     callbacks: Sequence[Callback] = (),
+    backbone: files.PathLike | None = None,
+    unfreeze: int | None = None,
 ) -> Run:
     """Trains a network and writes a run folder. Under torchrun, every process calls it.
 
@@ -69,7 +74,8 @@ def train(
     random state is left as it was.
 
     Args:
-        model: One of `torchcaps.models.list_models()`. By default that of `init`, else "capsnet".
+        model: One of `torchcaps.models.list_models()`. By default that of `init`; else
+            "capsule-head" with a backbone, signals or volumes; else "capsnet".
         data: Anything that `torchcaps.data.load_data` reads: a name, a path, a pair
             (images, labels), a torch `Dataset`, or a dict of splits.
         out: The run folder.
@@ -93,6 +99,8 @@ def train(
         patience: Stop once this many epochs in a row have not improved on validation.
         callbacks: Each is called with an `Epoch` after that epoch's validation, in the first
             process alone. One that returns True ends the training.
+        backbone: A pretrained image encoder of `transformers`, by its hub name or its folder.
+        unfreeze: How many of the backbone's last blocks train too, at a lower rate.
 
     Returns:
         The run, with the metrics of each epoch. `torchcaps.load(out)` gives its model.
@@ -117,7 +125,10 @@ def train(
     seed = checked("seed", CountOrZero, seed)
     checked("checkpoint_seconds", Amount, checkpoint_seconds)
     initial = None if init is None else InitialWeights(read_record(init))
-    name = _model_name(model, initial, folder)
+    keywords = as_table("data_options", data_options or {})
+    encoder = {"backbone": backbone and os.fspath(backbone), "unfreeze": unfreeze}
+    if given := {key: value for key, value in encoder.items() if value is not None}:
+        options = as_table("options", options or {}) | given
     flags = {
         "epochs": epochs,
         "minutes": minutes,
@@ -129,6 +140,8 @@ def train(
         merged({}, as_table("settings", settings or {})),
         {key: value for key, value in {**flags, "options": options}.items() if value is not None},
     )
+    dims = len(data.preprocessing.shape) - 1 if isinstance(data, Data) else keywords.get("dims")
+    name = _model_name(model, initial, folder, situation_of(overrides.get("options", {}), dims))
     read_recipe(recipe, name, overrides)  # A mistake in it shows before the data is read.
     request = {"model": name, "recipe": own_recipe(recipe) or str(recipe), "seed": seed}
     request = as_json(request | overrides | {"init": initial and initial.fingerprint()})
@@ -136,12 +149,12 @@ def train(
     with process_group(device) as processes, fork_rng(processes.device), ExitStack() as stack:
         look = partial(resuming.run_to_resume, folder, request, resume=resume, overwrite=overwrite)
         machine = _machine(processes, precision, backend)
-        processes.on_rank_zero(
-            lambda: look(None)
-        )  # Before the data is read, which can take minutes.
-        keywords = as_table("data_options", data_options or {})
+        # Before the data is read, which can take minutes.
+        previous = processes.on_rank_zero(lambda: look(None))
         loaded = initial.load_data(data, keywords) if initial else load_data(data, **keywords)
         check_trainable(loaded)
+        if previous is not None and "location" not in previous.training["data"]:
+            loaded = loaded.without_groups()  # The first release knew none.
         fingerprint = loaded.fingerprint()
         if processes.on_rank_zero(lambda: fingerprint) != fingerprint:
             raise TorchcapsError(f"{loaded.source} differs from the first process's data")
@@ -151,14 +164,16 @@ def train(
             processes.on_rank_zero(lambda: _confirm_finished(folder))
             return processes.on_rank_zero(lambda: read_run(folder))
 
-        chosen = read_recipe(recipe, name, overrides, initial.options(loaded) if initial else None)
+        inherited = initial.options(loaded) if initial else None
+        asked = read_recipe(recipe, name, overrides, inherited).options
+        situation = situation_of(asked, len(loaded.preprocessing.shape) - 1)
+        chosen = read_recipe(recipe, name, overrides, inherited, situation)
         plan = make_plan(
             name, loaded, chosen, seed=seed, backend=backend, initial=initial, previous=previous
         )
         initial_path, initial = initial.run.path if initial else None, None  # Frees its weights.
         learner = Learner(plan.model, plan.recipe, seed, machine["precision"], processes)
         stack.callback(learner.close)
-        batches = Batches(plan.train, plan.recipe, seed, processes)
         staged = (
             previous.path != folder
             if previous
@@ -185,20 +200,53 @@ def train(
         checkpointer.save_digests(digests, initial_path)
         if processes.is_rank_zero:
             announce(plan, machine)
-        loop = Loop(learner, plan.data, batches, checkpointer, callbacks)
-        if previous is not None and loop.state.step and processes.is_rank_zero:
-            notice("Resuming after step %d.", loop.state.step)
+        state = checkpointer.restore()
+        if previous is not None and state.step and processes.is_rank_zero:
+            notice("Resuming after step %d.", state.step)
             resuming.warn_of_other_machine(previous, machine)
-        loop.run(
-            progress,
-            lambda: checkpointer.finish(
-                training | {"finished": True, "kept_epoch": loop.kept_epoch}
-            ),
-        )
+        _fit(learner, plan, checkpointer, state, training, callbacks, progress)
         return processes.on_rank_zero(lambda: read_run(folder))
 
 
-def _model_name(model: str | None, initial: InitialWeights | None, folder: Path) -> str:
+def _fit(
+    learner: Learner,
+    plan: Plan,
+    checkpointer: Checkpointer,
+    state: TrainState,
+    training: dict[str, Any],
+    callbacks: Sequence[Callback],
+    progress: bool,
+) -> None:
+    data, recipe, processes = plan.data, plan.recipe, learner.processes
+    if (encoder := plan.model._frozen_encoder()) is not None:
+        learner.takes_features = recipe.augmentation.is_off and not plan.train.is_generated
+        if learner.takes_features:
+            data = with_features(data, encoder, learner.precision, processes, progress=progress)
+        else:
+            notice("The images change in every epoch, so the backbone encodes them anew each time.")
+    assert data.train is not None
+    batches = Batches(data.train, recipe, training["seed"], processes)
+    loop = Loop(learner, data, batches, checkpointer, state, callbacks)
+
+    def calibrated(model: Classifier) -> bool:
+        with learner.reading_batches(model):
+            return calibrate(model, data, recipe.batch_size)
+
+    def finish() -> None:
+        ending = {"finished": True, "kept_epoch": loop.kept_epoch}
+        checkpointer.finish(training | ending, calibrated)
+
+    loop.run(progress, finish)
+
+
+def situation_of(options: Mapping[str, Any], dims: int | None) -> str | None:
+    """What sets a training apart from one on images from scratch, for its defaults."""
+    return "backbone" if options.get("backbone") else {1: "signals", 3: "volumes"}.get(dims or 2)
+
+
+def _model_name(
+    model: str | None, initial: InitialWeights | None, folder: Path, situation: str | None
+) -> str:
     if not isinstance(model, str | None):
         raise TorchcapsError(
             f"model: expected a name such as 'capsnet', received a {type(model).__name__}. A "
@@ -208,7 +256,7 @@ def _model_name(model: str | None, initial: InitialWeights | None, folder: Path)
     if model in SHIPPED:
         raise TorchcapsError(f"{model} names trained weights: start from them with --init {model}")
     if initial is None:
-        return default_model() if model is None else model
+        return default_model(situation) if model is None else model
     if model not in (None, initial.run.model):
         raise TorchcapsError(f"{initial.run.path} holds a {initial.run.model}, not a {model}")
     if folder.resolve() == initial.run.path.resolve():

@@ -61,11 +61,12 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
     scores = torch.zeros(len(split), model.config.num_classes, device=device)
     loss, start = torch.zeros((), device=device), mine.start
     batches = split.subset(mine).batches(learner.recipe.batch_size)
-    for out, images, labels in forward_batches(model, batches, learner.precision):
-        labels = to_device(labels, device)
-        loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
-        scores[start : start + len(images)] = out.scores
-        start += len(images)
+    with learner.reading_batches(model):
+        for out, images, labels in forward_batches(model, batches, learner.precision):
+            labels = to_device(labels, device)
+            loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
+            scores[start : start + len(images)] = out.scores
+            start += len(images)
     return processes.all_reduce(scores).cpu(), processes.all_reduce(loss).cpu() / len(split)
 
 

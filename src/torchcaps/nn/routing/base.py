@@ -49,6 +49,7 @@ class RoutingAlgorithm(nn.Module):
             the layer repeats shared matrices to [I, J, K, D].
         weighs_votes: Whether `activation` multiplies each vote in the sums over inputs.
         ignores_zeros: Whether a zero capsule changes no output, so that it needs no mask.
+        scores_sum_to_one: Whether they always do, which rules out several labels for an image.
 
     Examples:
         >>> import torch
@@ -69,6 +70,7 @@ class RoutingAlgorithm(nn.Module):
     shares_matrices = False
     weighs_votes = False
     ignores_zeros = False
+    scores_sum_to_one = False
     _adopted = False
 
     def __init_subclass__(cls) -> None:

@@ -15,7 +15,7 @@ class SelfRouting(ActivatedRouting):
     """See `torchcaps.ops.self_routing`. Its scores sum to 1, and do not depend on `weight`."""
 
     loss = "cross-entropy"
-    ignores_zeros = True
+    ignores_zeros = scores_sum_to_one = True
 
     def build(self, sizes: Sizes) -> None:
         T, J = sizes.matrices, sizes.out_capsules

@@ -1,0 +1,201 @@
+"""A pretrained image encoder from `transformers`: safetensors only, and never remote code."""
+
+import inspect
+import json
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list, warn
+from torchcaps.models.adaptation import stride_to_fit
+from torchcaps.models.loss import shrink
+
+_USUAL_SIDE = 224
+_MAX_POSITIONS = 64  # Larger maps are pooled, which makes a head's step as much cheaper.
+_MAX_EXTRA_TOKENS = 16  # A class token and registers, which come before the patches.
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+# Labels are of no use here, and the rest could name code to fetch or to import.
+_LEFT_OUT = ("id2label", "label2id", "auto_map", "attn_implementation", "quantization_config")
+
+
+def describe_backbone(name: str) -> dict[str, Any]:
+    """All but the weights that is needed to build a hub model or a folder's model again."""
+    with _transformers(name) as transformers:
+        path = transformers.utils.cached_file(_location(name), "config.json")
+        config = _architecture(json.loads(Path(path).read_bytes()), name)
+        path = transformers.utils.cached_file(
+            _location(name), "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+        )
+        if path is None:
+            warn(f"{name} has no preprocessor_config.json, so ImageNet's normalisation is assumed")
+        pixels = _IMAGENET | (json.loads(Path(path).read_bytes()) if path else {})
+    if pixels.get("do_normalize") is False:
+        pixels |= {"image_mean": 0.0, "image_std": 1.0}
+    return {
+        "name": name,
+        "config": _plain(config.to_diff_dict()),
+        **{key: pixels[key] for key in _IMAGENET},
+    }
+
+
+def input_size(size: Sequence[int], description: Mapping[str, Any]) -> tuple[int, ...]:
+    """Whole patches in the images' proportions; small images grow to what backbones learn on."""
+    patch = description["config"].get("patch_size")
+    step, scale = patch if isinstance(patch, int) else 1, max(1, _USUAL_SIDE / max(size))
+    return tuple(step * max(round(side * scale / step), math.ceil(32 / step)) for side in size)
+
+
+class Backbone(nn.Module):
+    """Images [B, 1 or 3, H, W] in 0..1 to a feature map [B, C, H', W'].
+
+    It always runs as in evaluation: a few hundred images would only spoil its batch norm.
+    """
+
+    def __init__(
+        self,
+        description: Mapping[str, Any],
+        size: Sequence[int],
+        unfreeze: int,
+        *,
+        pretrained: bool,
+    ) -> None:
+        super().__init__()
+        name, self.size = description["name"], tuple(size)
+        self.network = _network(name, description["config"], pretrained).requires_grad_(False)
+        self._channels = getattr(self.network.config, "num_channels", 3)
+        self.mean, self.std = (
+            nn.Buffer(torch.tensor(description[key]).float().reshape(-1, 1, 1)) for key in _IMAGENET
+        )
+        takes = inspect.signature(self.network.forward).parameters
+        self._keywords = dict.fromkeys(takes.keys() & {"interpolate_pos_encoding"}, True)
+        blocks = _blocks(self.network)
+        if unfreeze > len(blocks):
+            raise TorchcapsError(f"unfreeze: {name} has {len(blocks)} blocks, not {unfreeze}")
+        for block in blocks[len(blocks) - unfreeze :]:
+            block.requires_grad_()
+        with _transformers(name), torch.no_grad():
+            self.width = self.eval()(torch.zeros(1, self._channels, *size)).shape[1]
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bilinear")
+        pixels = (images.expand(-1, self._channels, -1, -1) - self.mean) / self.std
+        x = self.network(pixel_values=pixels, **self._keywords).last_hidden_state
+        x = self._on_grid(x) if x.dim() == 3 else x
+        stride = stride_to_fit(x.shape[2:], _MAX_POSITIONS)
+        return shrink(x.to(images.dtype), [math.ceil(side / stride) for side in x.shape[2:]])
+
+    def _on_grid(self, tokens: Tensor) -> Tensor:
+        """A transformer's tokens [B, N, C] as a map. One of several stages has a stride of 32."""
+        for stride in (getattr(self.network.config, "patch_size", 32), 32):
+            rows, columns = (math.ceil(side / stride) for side in self.size)
+            if 0 <= (extra := tokens.shape[1] - rows * columns) <= _MAX_EXTRA_TOKENS:
+                return tokens[:, extra:].mT.unflatten(2, (rows, columns))
+        raise ValueError(f"its {tokens.shape[1]} tokens lie on no grid")
+
+
+def _location(name: str) -> str:
+    path = Path(name).expanduser()
+    if path.is_file() or (path.is_absolute() and not path.exists()):
+        raise TorchcapsError(f"the backbone {name} is not a folder")
+    return str(path) if path.is_dir() else name
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key[0] != "_" and key not in _LEFT_OUT}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def _architecture(settings: Mapping[str, Any], name: str) -> Any:
+    transformers, kind = import_module("transformers"), settings.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING or "timm" in kind:
+        raise TorchcapsError(
+            f"the backbone {name} needs code that is not part of transformers, which torchcaps "
+            "never runs"
+        )
+    config = transformers.AutoConfig.for_model(**_plain(settings))
+    network = transformers.MODEL_MAPPING.get(type(config), None)
+    takes = getattr(network, "main_input_name", None)
+    if takes != "pixel_values" or getattr(config, "is_encoder_decoder", False) or "mae" in kind:
+        raise TorchcapsError(
+            f"the backbone {name} is a {kind} model, not a plain image encoder such as "
+            "facebook/dinov2-small"
+        )
+    return config
+
+
+def _network(name: str, settings: Mapping[str, Any], pretrained: bool) -> Any:
+    with _transformers(name) as transformers:
+        config = _architecture(settings, name)
+        kind = transformers.MODEL_MAPPING[type(config)]
+        pools = "add_pooling_layer" in inspect.signature(kind).parameters
+        keywords = {"add_pooling_layer": False} if pools else {}
+        if not pretrained:
+            return kind(config, **keywords).float()
+        network, found = kind.from_pretrained(
+            _location(name),
+            config=config,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **keywords,
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise TorchcapsError(f"the backbone {name} lacks the weights {format_list(missing)}")
+    return network
+
+
+def _blocks(network: nn.Module) -> list[nn.Module]:
+    """The layers of a transformer, or the blocks of all of a convolutional network's stages."""
+
+    def size(module: nn.Module) -> int:
+        return sum(weight.numel() for weight in module.parameters())
+
+    lists = [each for each in network.modules() if isinstance(each, nn.ModuleList)]
+    blocks: list[nn.Module] = []
+    for stage in max(lists, key=size, default=[]):
+        inner = getattr(stage, "layers", None) or getattr(stage, "blocks", None)
+        blocks += [stage] if inner is None else list(inner)
+    return blocks
+
+
+@contextmanager
+def _transformers(name: str) -> Iterator[Any]:
+    """The library, silenced, with its many kinds of failure turned into one."""
+    try:
+        transformers = import_module("transformers")
+    except ImportError as error:
+        raise TorchcapsError(
+            f"a backbone needs the extra `backbones` ({error}): pip install transformers"
+        ) from error
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    if bars and not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    logging.set_verbosity_error()  # It would list the classifier's weights, which are not wanted.
+    try:
+        yield transformers
+    except TorchcapsError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise TorchcapsError(
+            f"cannot load the backbone {name}. It must be a folder, or a model on huggingface.co "
+            f"that is cached or within reach, with weights in safetensors. {cause}"
+        ) from error
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,62 @@
+"""Class capsules on a pretrained backbone, or on a small residual encoder."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from torch import Tensor
+
+from torchcaps.models import adaptation
+from torchcaps.models.base import for_each_image
+from torchcaps.models.config import Repeats
+from torchcaps.models.encoded import RECIPES, EncodedClassifier, EncodedConfig
+from torchcaps.models.output import Output
+from torchcaps.models.registry import register_model
+from torchcaps.nn import CapsuleHead
+from torchcaps.settings import Amount, Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class CapsuleHeadConfig(EncodedConfig):
+    """The options of `capsule-head`; docs/models.md describes each."""
+
+    chosen_from_classes: ClassVar[tuple[str, ...]] = ("absent_weight",)
+
+    routing: str = "class-attention"
+    iterations: Repeats | None = None
+    channels: Count = 8
+    primary_size: Count = 32
+    capsule_size: Count = 16
+    absent_weight: Amount | None = None
+
+    def resolved(self) -> Self:
+        usual = adaptation.absent_weight(self.num_classes)
+        weight = usual if self.absent_weight is None else self.absent_weight
+        return replace(super().resolved(), absent_weight=weight)
+
+
+@register_model("capsule-head", title="capsule head", recipes=RECIPES)
+class CapsuleHeadClassifier(EncodedClassifier):
+    """An encoder, primary capsules at each of its positions, and class capsules by any routing."""
+
+    config: CapsuleHeadConfig
+    default_for = ("backbone", "signals", "volumes")
+    features = "the class capsule"
+
+    def __init__(self, config: CapsuleHeadConfig) -> None:
+        super().__init__(config)
+        self.classes = CapsuleHead(
+            self.encoder.width,
+            config.num_classes,
+            routing=config.routing,
+            iterations=config.iterations,
+            channels=config.channels,
+            primary_size=config.primary_size,
+            capsule_size=config.capsule_size,
+            channels_last=False,
+        )
+        self.capsule_size, self.loss = config.capsule_size, self.classes.loss
+        self._absent_weight = self.config.absent_weight or 0.0
+
+    def _classify(self, features: Tensor) -> Output:
+        out = self._output_of_layer(self.classes, features)
+        return out._replace(absent_weight=for_each_image(self._absent_weight, out.scores))

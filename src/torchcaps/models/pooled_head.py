@@ -1,0 +1,48 @@
+"""The control for `capsule-head`: the same encoder, attention pooling and a linear layer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from torchcaps.models.encoded import RECIPES, EncodedClassifier, EncodedConfig
+from torchcaps.models.output import Output, Trace
+from torchcaps.models.registry import register_model
+from torchcaps.settings import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledHeadConfig(EncodedConfig):
+    """The options of `pooled-head`; docs/models.md describes each."""
+
+    heads: Count = 8
+    head_size: Count = 32
+    multi_label: bool = False
+
+
+@register_model("pooled-head", title="pooled head", recipes=RECIPES)
+class PooledHead(EncodedClassifier):
+    """Each head averages a projection of the features, with its own softmax over the positions."""
+
+    features, loss = "the pooled features", "cross-entropy"
+
+    def __init__(self, config: PooledHeadConfig) -> None:
+        super().__init__(config)
+        self.multi_label = config.multi_label
+        self.attention = nn.Linear(self.encoder.width, config.heads, bias=False)
+        self.values = nn.Linear(self.encoder.width, config.heads * config.head_size)
+        self.classes = nn.Linear(config.heads * config.head_size, config.num_classes)
+
+    def _pooled(self, features: Tensor) -> Tensor:
+        x = features.flatten(2).mT
+        x = x * (x.float().square().mean((1, 2), keepdim=True) + 1e-12).rsqrt().to(x.dtype)
+        shares = self.attention(x).softmax(1)
+        values = self.values(x).unflatten(2, (shares.shape[2], -1))
+        return (shares.unsqueeze(3) * values).sum(1).flatten(1)
+
+    def _classify(self, features: Tensor) -> Output:
+        return self._output_of_logits(self.classes(self._pooled(features)))
+
+    def trace(self, images: Tensor) -> Trace:
+        self._check(images)
+        pooled = self._pooled(self.dropout(self.encoder(images)))
+        return Trace(self._output_of_logits(self.classes(pooled)), pooled, ())
