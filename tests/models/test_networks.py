@@ -233,3 +233,8 @@ def test_capsnet_takes_each_routing_with_its_papers_loss(routing):
     assert capsule_loss(model(images, labels), images, labels) > expected
     assert model.trace(images).couplings[0].shape[1:] == (3, 6, 6, 2, 10)
     assert model.config.iterations == {"dynamic": 3, "em": 3, "inverted-dot": 2}.get(routing)
+
+
+def test_a_decoder_can_draw_a_signal_below_zero():
+    model = narrow("capsnet", (1, 40))
+    assert model.decode(torch.randn(2, 10, 16)).min() < 0

@@ -194,9 +194,10 @@ class CapsuleClassifier(Classifier):
         assert config.reconstruction_size is not None and config.absent_weight is not None
         J, D = config.num_classes, config.capsule_size
         picture = (config.input_shape[0], *config.reconstruction_size)
-        self.decoder = (
-            MaskedDecoder(J, D, picture, hidden=config.decoder_hidden) if config.decoder else None
-        )
+        self.decoder = None
+        if config.decoder:
+            hidden, in_unit_range = config.decoder_hidden, config.dims != 1
+            self.decoder = MaskedDecoder(J, D, picture, hidden=hidden, sigmoid=in_unit_range)
         self.capsule_size, self._absent_weight = D, config.absent_weight
         self._reconstruction_weight = (
             mean_error_weight / math.prod(picture)

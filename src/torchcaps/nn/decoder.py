@@ -20,6 +20,7 @@ class MaskedDecoder(nn.Module):
         capsule_size: D.
         output_shape: The shape of one picture, such as (C, H, W).
         hidden: The widths of the ReLU layers before the sigmoid.
+        sigmoid: False leaves it out, for values that are not in 0..1, such as a signal's.
 
     Examples:
         >>> decoder = MaskedDecoder(10, 16, (1, 28, 28))
@@ -34,12 +35,14 @@ class MaskedDecoder(nn.Module):
         output_shape: Sequence[int],
         *,
         hidden: Sequence[int] = (512, 1024),
+        sigmoid: bool = True,
     ) -> None:
         super().__init__()
         check_counts(capsules=capsules, capsule_size=capsule_size)
         for size in (*output_shape, *hidden):
             check_counts(**{"each of output_shape and hidden": size})
         self.input_shape, self.output_shape = (capsules, capsule_size), tuple(output_shape)
+        self.sigmoid = sigmoid
         widths = (capsules * capsule_size, *hidden, math.prod(output_shape))
         linears = [nn.Linear(*pair) for pair in pairwise(widths)]
         for linear in linears:
@@ -61,4 +64,5 @@ class MaskedDecoder(nn.Module):
         for layer in hidden:
             x = layer(x).relu()
         x = last(x)
-        return x.to(result_dtype(x)).sigmoid().unflatten(1, self.output_shape)
+        x = x.to(result_dtype(x))
+        return (x.sigmoid() if self.sigmoid else x).unflatten(1, self.output_shape)
