@@ -80,3 +80,22 @@ def test_the_untrained_twin_is_seeded_and_leaves_the_random_state_alone():
 def test_an_image_without_a_label_is_named():
     with pytest.raises(TorchcapsError, match="image 1 has no class"):
         measure_equivariance(tiny("cnn"), noise(2), torch.tensor([[0, 1, 0], [0, 0, 0]]))
+
+
+def test_the_untrained_twin_of_a_multi_label_model_is_multi_label():
+    model = tiny("cnn")
+    model.multi_label = True
+    assert (untrained(model)(noise(1)).scores.sum() - 1).abs() > 0.1
+
+
+def test_a_signal_is_stretched_shifted_and_amplified():
+    time = torch.arange(101.0) - 50
+
+    def traits(x):
+        area = x.sum(2)
+        return torch.cat([area / x.amax(2), (x * time).sum(2) / area, x.amax(2)], 1)
+
+    pulse = torch.exp(-((time / 8) ** 2))[None, None]
+    moved = measure_equivariance(Known(traits, (1, 101)), pulse, FIRST[:1])
+    assert moved.families == ("longer", "shorter", "later", "earlier", "stronger", "weaker")
+    assert_allclose(moved.vectors[0], np.kron(np.eye(3), [[1], [-1]]), atol=0.02)

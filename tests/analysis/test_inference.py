@@ -10,6 +10,7 @@ ANALYSES = {
     "mistakes": lambda model, images: analysis.find_mistakes(model, images, LABELS).scores,
     "reconstruction": lambda model, images: analysis.reconstruct(model, images).pictures,
     "routing": lambda model, images: analysis.trace_routing(model, images).entropy,
+    "evidence": lambda model, images: analysis.trace_evidence(model, images).maps,
     "equivariance": lambda model, x: analysis.measure_equivariance(model, x, LABELS).ratios,
     "robustness": lambda model, x: analysis.measure_robustness(model, x, LABELS).accuracy["noise"],
 }
@@ -37,3 +38,11 @@ def test_bad_images_are_refused(analyse):
         analyse(model, noise(0))
     with pytest.raises(TypeError, match="uint8"):
         analyse(model, noise(2).byte())
+
+
+@pytest.mark.parametrize("analyse", ANALYSES.values(), ids=ANALYSES)
+def test_the_default_device_is_set_aside(analyse):
+    model, images = tiny("capsnet"), noise(2)
+    with torch.device("meta"):
+        found = analyse(model, images)
+    assert_array_equal(found, analyse(model, images))

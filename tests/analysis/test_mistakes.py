@@ -37,5 +37,5 @@ def test_every_image_counts_once_across_batches():
 
 
 def test_scores_that_are_not_numbers_are_no_answer():
-    with pytest.raises(TorchcapsError, match="not finite"):
+    with pytest.raises(TorchcapsError, match="scores are NaN"):
         judged([[float("nan"), 0.0]], [0])

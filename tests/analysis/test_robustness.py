@@ -43,10 +43,34 @@ def test_the_default_amounts_cost_the_stated_passes():
     counts = []
     model = right_if(lambda images: centre(images)[0] > 2)
     measure_robustness(model, DOTS, FIRST, progress=counts.append)
-    assert sum(counts) == 8 * robustness.PASSES == 8 * 31
+    assert sum(counts) == 8 * robustness.passes(model) == 8 * 31
 
 
 @pytest.mark.parametrize("amounts", [{"blur": [1]}, {"scale": [0]}, {"shear": [float("nan")]}])
 def test_bad_amounts_are_named(amounts):
     with pytest.raises(TorchcapsError, match=next(iter(amounts))):
         measure_robustness(Known(None), DOTS, FIRST, amounts=amounts)
+
+
+def test_signals_are_shifted_stretched_and_amplified_but_never_clipped():
+    pulse = torch.zeros(8, 1, 101)
+    pulse[..., 58:63] = torch.tensor([-1.0, -3, -4, -3, -1])
+
+    def unharmed(x):
+        right = ((x.argmin(2) - 60).abs() < 4) & (x.amin(2) < -3)
+        return torch.cat([right, ~right], 1).float()
+
+    model = Known(unharmed, (1, 101))
+    amounts = {"shift": [0.02, 0.1], "scale": [1.2, 2], "gain": [2, 0.5], "noise": [0.01]}
+    found = measure_robustness(model, pulse, FIRST, amounts=amounts)
+    assert [curve.tolist() for curve in found.accuracy.values()] == [[1, 0]] * 3 + [[1]]
+    with pytest.raises(TorchcapsError, match="received 'rotation'"):
+        measure_robustness(model, pulse, FIRST, amounts={"rotation": [5]})
+
+
+def test_a_volume_moves_within_its_slices():
+    volumes = DOTS[:, :, None].repeat(1, 2, 3, 1, 1)
+    volumes[:, :, 1] = 0
+    moved = robustness.distort(volumes, "scale", 2, 0, None)
+    assert not moved[:, :, 1].any()
+    assert [x[0].item() for x in centre(moved[:, :, 2])] == pytest.approx([6, -8], abs=0.01)

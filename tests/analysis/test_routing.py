@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from support.analysis import noise, tiny
+from support.analysis import noise, own, stacked, tiny
 
 from torchcaps import TorchcapsError
 from torchcaps.analysis import trace_routing
@@ -38,3 +38,19 @@ def test_attention_is_over_the_input_channels_of_each_layer():
 def test_a_cnn_has_no_routing():
     with pytest.raises(TorchcapsError, match="no routing"):
         trace_routing(tiny("cnn"), noise(1))
+
+
+def test_each_layer_of_a_users_network_is_read_as_it_describes_itself():
+    routing = trace_routing(own(stacked), noise(2))
+    assert [stage["kind"] for stage in routing.stages] == ["em"] * 3 + ["class-attention"]
+    assert [stage.shape[1:] for stage in routing.maps] == [(3, 3, 2, 18)] * 3 + [(3, 3, 3)]
+    # Untrained class attention is even over its 18 inputs, not over the 3 classes.
+    assert routing.choices.tolist() == [2, 2, 2, 18]
+    assert_allclose(routing.entropy[:, 3], math.log(18), rtol=1e-5)
+    assert_allclose(routing.maps[3], 1 / 18, rtol=1e-5)
+
+
+def test_capsules_without_a_grid_keep_each_input():
+    routing = trace_routing(tiny("efficient-capsnet"), noise(2))
+    assert (routing.kind, routing.maps[0].shape) == ("self-attention", (2, 3, 2))
+    assert_allclose(routing.maps[0].sum(1), 1, rtol=1e-5)

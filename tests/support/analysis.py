@@ -1,9 +1,11 @@
 """Tiny networks, and networks whose answers are known, for the analyses."""
 
+import math
+
 import numpy as np
 import torch
 
-from torchcaps import create_model
+from torchcaps import create_model, nn, register_model
 from torchcaps.checkpoint import save
 from torchcaps.models import Classifier, Output, Trace
 from torchcaps.models.config import Config
@@ -13,6 +15,7 @@ _TINY = {
     "capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "ar-capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "ar-capsnet-small": _CAPSULES | {"decoder_hidden": (16, 16)},
+    "efficient-capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "cnn": {"stem_channels": 4, "hidden": 24},
 }
 
@@ -70,3 +73,32 @@ class Known(Classifier):
 
     def trace(self, images):
         return Trace(None, self.function(images), ())
+
+
+def own(build, shape=(1, 16, 16), classes=3):
+    """A user's network, from a function of the input's shape and the number of classes."""
+    register_model("analysed", title="Net of my own")(build)
+    torch.manual_seed(0)
+    return create_model("analysed", shape, classes).eval()
+
+
+class Apply(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def linear(shape, classes):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(math.prod(shape), classes))
+
+
+def stacked(shape, classes):
+    """Two routed layers on a 16×16 image, of which the first is convolutional."""
+    return torch.nn.Sequential(
+        nn.PrimaryCapsules(shape[0], 2, 4, kernel_size=4),
+        nn.ConvCapsules(2, 4, 2, 4, kernel_size=3, stride=2, padding="valid", routing="em"),
+        nn.DenseCapsules(3 * 3 * 2, 4, classes, 6, routing="class-attention", matrices=2),
+    )

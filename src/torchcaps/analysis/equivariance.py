@@ -1,6 +1,6 @@
 """Whether a capsule moves along one line as its image shifts or turns."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,16 +17,19 @@ from torchcaps.analysis.inference import (
     present_classes,
 )
 from torchcaps.analysis.transforms import warp
+from torchcaps.checkpoint.model import rebuild
+from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
-from torchcaps.models import Classifier, create_model
+from torchcaps.models import Classifier
 
 # The two signs of each axis, in turn.
 FAMILIES = ("anticlockwise", "clockwise", "right", "left", "down", "up")
-AXES = ("rotation", "x", "y")
+SIGNAL_FAMILIES = ("longer", "shorter", "later", "earlier", "stronger", "weaker")
+AXES = {FAMILIES: ("rotation", "x", "y"), SIGNAL_FAMILIES: ("stretch", "time", "gain")}
 STEPS = 5
 PASSES = 1 + (len(FAMILIES) + 1) * STEPS  # For each image; the extra family is the unrelated one.
 DEFAULT_SIZE = 16  # CapsNet's, for a network without capsules.
-_DEGREES_A_STEP = 5.0
+_DEGREES_A_STEP, _STRETCH_A_STEP, _GAIN_A_STEP = 5.0, 0.02, 0.05
 _ROUNDING = 1e-5  # A smaller relative difference is noise, and has no direction.
 
 
@@ -35,7 +38,8 @@ class Equivariance:
     """How the features of B images moved. A figure is NaN where they did not move at all.
 
     Attributes:
-        families: The six families' names: the two signs of rotation, of x and of y.
+        families: The six families' names: the two signs of rotation, of x and of y; for
+            signals, of stretch, of time and of gain.
         classes: The class whose capsule was followed in each image [B].
         vectors: The align vectors [B, 6, D], pointing along the mean difference.
         ratios: The relative ratios [B, 6].
@@ -59,6 +63,7 @@ class Equivariance:
         return {int(j): mean_of_known(values[self.classes == j]) for j in np.unique(self.classes)}
 
 
+@host_by_default()
 def measure_equivariance(
     model: Classifier,
     images: Tensor,
@@ -71,7 +76,9 @@ def measure_equivariance(
     """Follows the true class's capsule as each image shifts by 1 to 5 pixels or turns by 5° to 25°.
 
     Each family's five differences from the untransformed image's capsule go to `align`.
-    AR CapsNet's capsule is read before its tanh, and a CNN's last hidden layer stands in for one.
+    `model.features` says what is followed: AR CapsNet's capsule is read before its tanh, and a
+    CNN's last hidden layer stands in for one. A volume moves within its slices. A signal is
+    stretched by 2% to 10%, shifted by 1 to 5 samples, and amplified by 5% to 25%.
     It costs 36 forward passes for each image.
 
     Args:
@@ -98,7 +105,7 @@ def measure_equivariance(
     classes = present.argmax(axis=1)
     random = np.random.default_rng(seed)
     features = _features(model, images, classes, _moves(len(images), random), progress)
-    features = _projected(features, size or capsule_size(model) or DEFAULT_SIZE, random)
+    features = _projected(features, size or model.capsule_size or DEFAULT_SIZE, random)
     origin = features[:, :1]
     differences = features[:, 1:] - origin
     noise = _ROUNDING * np.linalg.norm(origin, axis=-1)
@@ -111,7 +118,7 @@ def measure_equivariance(
         return cosine(vectors[:, 0::2], vectors[:, 1::2])
 
     return Equivariance(
-        families=FAMILIES,
+        families=SIGNAL_FAMILIES if model.config.dims == 1 else FAMILIES,
         classes=classes,
         vectors=lines.vectors,
         ratios=lines.ratios,
@@ -131,26 +138,17 @@ def untrained(model: Classifier, *, seed: int = 0) -> Classifier:
         >>> untrained(model).config == model.config
         True
     """
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        torch.default_generator.manual_seed(seed)
-        fresh = create_model(model.name, **asdict(model.config))
-    fresh.class_names, fresh.preprocess = list(model.class_names), model.preprocess
-    return fresh.to(next(model.parameters())).eval()
-
-
-def capsule_size(model: Classifier) -> int | None:
-    """D, or None for a network without capsules."""
-    return getattr(model.config, "capsule_size", None)
+    return rebuild(model, seed).to(next(model.parameters())).eval()
 
 
 def _moves(count: int, random: np.random.Generator) -> Tensor:
-    """Steps of rotation, right and down [B, PASSES, 3]: none, each family, then unrelated ones."""
-    directions = np.empty((count, len(FAMILIES) + 1, STEPS, len(AXES)))
-    directions[:, :-1] = np.kron(np.eye(len(AXES)), [[1], [-1]])[:, None]
-    unrelated = random.standard_normal((count, STEPS, len(AXES)))
+    """Steps along the three axes [B · PASSES, 3]: none, each family, then unrelated ones."""
+    directions = np.empty((count, len(FAMILIES) + 1, STEPS, 3))
+    directions[:, :-1] = np.kron(np.eye(3), [[1], [-1]])[:, None]
+    unrelated = random.standard_normal((count, STEPS, 3))
     directions[:, -1] = unrelated / np.linalg.norm(unrelated, axis=-1, keepdims=True)
-    moves = (directions * np.arange(1, STEPS + 1)[:, None]).reshape(count, -1, len(AXES))
-    return torch.from_numpy(np.pad(moves, ((0, 0), (1, 0), (0, 0)))).float()
+    moves = (directions * np.arange(1, STEPS + 1)[:, None]).reshape(count, -1, 3)
+    return torch.from_numpy(np.pad(moves, ((0, 0), (1, 0), (0, 0)))).float().flatten(0, 1)
 
 
 def _features(
@@ -158,18 +156,26 @@ def _features(
 ) -> np.ndarray:
     """The followed features of every image after every move [B, PASSES, F]."""
     sources, found = np.repeat(np.arange(len(images)), PASSES), []
-    with evaluating(model):
-        for rows in batches(model, len(sources)):
-            turn, right, down = moves.flatten(0, 1)[rows].unbind(1)
-            batch = for_model(model, images[sources[rows]])
-            batch = warp(batch, rotation=turn * _DEGREES_A_STEP, right=right, down=down)
-            features = array(model.trace(batch).features)
-            if features.ndim == 3:
-                features = features[np.arange(len(batch)), classes[sources[rows]]]
-            found.append(features)
-            if progress:
-                progress(len(batch))
+    for rows in batches(model, len(sources)):
+        features = array(moved_features(model, images[sources[rows]], moves[rows]))
+        if features.ndim == 3:
+            features = features[np.arange(len(features)), classes[sources[rows]]]
+        found.append(features)
+        if progress:
+            progress(len(features))
     return np.concatenate(found).astype(np.float64).reshape(len(images), PASSES, -1)
+
+
+def moved_features(model: Classifier, images: Tensor, moves: Tensor) -> Tensor:
+    """The features of one batch after its moves [B, 3], on the model's device."""
+    images, (first, second, third) = for_model(model, images), moves.unbind(1)
+    with evaluating(model):
+        if model.config.dims == 1:
+            gain = (1 + third * _GAIN_A_STEP).to(images)[:, None, None]
+            images = gain * warp(images, scale=1 + first * _STRETCH_A_STEP, right=second)
+        else:
+            images = warp(images, rotation=first * _DEGREES_A_STEP, right=second, down=third)
+        return model.trace(images).features
 
 
 def _projected(features: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:

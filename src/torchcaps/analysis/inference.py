@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference import scoring
-from torchcaps.models import Classifier
+from torchcaps.inference.precision import computing_in
+from torchcaps.models import Classifier, Output
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
 from torchcaps.ops.labels import to_multi_hot
-from torchcaps.ops.precision import at_least_float32, without_autocast
+from torchcaps.ops.precision import at_least_float32
 
 Progress = Callable[[int], object] | None
 
@@ -23,17 +24,25 @@ _MAX_BATCH_VALUES = 2**21
 
 @contextmanager
 def evaluating(model: Classifier) -> Iterator[None]:
-    """Evaluation mode without gradients, and also without the caller's autocast."""
-    with scoring.evaluating(model), without_autocast(next(model.parameters())):
+    """What `scoring.forward_batches` runs a model in, for calls other than `model(images)`."""
+    with scoring.evaluating(model), computing_in("float32", next(model.parameters()).device):
         yield
 
 
-def batches(model: Classifier, count: int) -> Iterator[slice]:
-    """Slices of nearly equal length that cover `count` images."""
+def batch_size(model: Classifier, count: int) -> int:
+    """The size of nearly equal batches that cover `count` images."""
     fitting = _MAX_BATCH_VALUES // math.prod(model.config.input_shape)
-    size = math.ceil(count / math.ceil(count / max(1, min(_LARGEST_BATCH, fitting))))
-    for start in range(0, count, size):
-        yield slice(start, start + size)
+    return math.ceil(count / math.ceil(count / max(1, min(_LARGEST_BATCH, fitting))))
+
+
+def batches(model: Classifier, count: int) -> Iterator[slice]:
+    size = batch_size(model, count)
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def outputs(model: Classifier, images: Tensor) -> Iterator[tuple[Output, Tensor, slice]]:
+    """For each batch: the output, the images on the model's device, and their rows."""
+    return scoring.forward_batches(model, ((images[r], r) for r in batches(model, len(images))))
 
 
 def for_model(model: Classifier, images: Tensor) -> Tensor:
@@ -43,9 +52,8 @@ def for_model(model: Classifier, images: Tensor) -> Tensor:
 
 def array(tensor: Tensor) -> np.ndarray:
     """A result as a NumPy array; half precision is widened."""
-    return (
-        (at_least_float32(tensor) if tensor.is_floating_point() else tensor).detach().cpu().numpy()
-    )
+    tensor = tensor.detach().cpu()
+    return (at_least_float32(tensor) if tensor.is_floating_point() else tensor).numpy()
 
 
 def check_images(model: Classifier, images: Tensor) -> None:
@@ -61,7 +69,7 @@ def present_classes(model: Classifier, images: Tensor, labels: Tensor) -> np.nda
     """Checks images and their labels, and returns the labels as bool [B, J]."""
     check_images(model, images)
     check_tensor("labels", labels)
-    like = torch.empty(len(images), model.config.num_classes, device="cpu")
+    like = torch.empty(len(images), model.config.num_classes)
     return array(to_multi_hot("labels", labels.cpu(), like)) > 0.5
 
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from torchcaps.analysis.inference import array, batches, evaluating, for_model, present_classes
-from torchcaps.errors import TorchcapsError
-from torchcaps.inference.scoring import THRESHOLD
+from torchcaps.analysis.inference import batch_size, present_classes
+from torchcaps.devices import host_by_default
+from torchcaps.inference.metrics import task_for
+from torchcaps.inference.scoring import THRESHOLD, score
 from torchcaps.models import Classifier
 
 
@@ -34,6 +36,7 @@ class Mistakes:
     true: np.ndarray
 
 
+@host_by_default()
 def find_mistakes(model: Classifier, images: Tensor, labels: Tensor) -> Mistakes:
     """Compares a model's answers with the labels.
 
@@ -45,7 +48,6 @@ def find_mistakes(model: Classifier, images: Tensor, labels: Tensor) -> Mistakes
         labels: Class indices [B], or multi-hot [B, J].
 
     Examples:
-        >>> import torch
         >>> from torchcaps import create_model
         >>> model = create_model("capsnet", stem_channels=8, channels=2)
         >>> found = find_mistakes(model, torch.rand(3, 1, 28, 28), torch.tensor([3, 7, 7]))
@@ -53,19 +55,19 @@ def find_mistakes(model: Classifier, images: Tensor, labels: Tensor) -> Mistakes
         [0, 0, 0, 1, 0, 0, 0, 2, 0, 0]
     """
     present = present_classes(model, images, labels)
-    with evaluating(model):
-        parts = [model(for_model(model, images[r])).scores for r in batches(model, len(images))]
-    scores = np.concatenate([array(part) for part in parts])
+    scores = score(model, images, batch_size=batch_size(model, len(images))).numpy()
     return mistakes_in(scores, present, multi_label=labels.dim() == 2)
+
+
+def as_present(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Class indices [B] or bool [B, J], as the latter."""
+    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
 
 
 def answers(scores: np.ndarray, *, multi_label: bool) -> np.ndarray:
     """The classes that scores [B, J] stand for, as bool [B, J]."""
-    if not np.isfinite(scores).all():
-        raise TorchcapsError("the model's scores are not finite: check its weights and the images")
-    if multi_label:
-        return scores > THRESHOLD
-    return scores.argmax(axis=1, keepdims=True) == np.arange(scores.shape[1])
+    given = task_for(multi_label).answer(torch.from_numpy(scores))
+    return as_present(given.numpy(), scores.shape[1])
 
 
 def mistakes_in(scores: np.ndarray, present: np.ndarray, *, multi_label: bool) -> Mistakes:

@@ -1,6 +1,5 @@
 """What each element of a class capsule draws."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +8,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchcaps.analysis.inference import array, check_decoder, evaluating, for_model
+from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
-from torchcaps.models.ar_capsnet import AttentionClassifier
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
 
 
@@ -34,6 +33,7 @@ class Perturbation:
     changes: np.ndarray
 
 
+@host_by_default()
 def perturb(
     model: Classifier, image: Tensor, label: int | None = None, *, offsets: ArrayLike | None = None
 ) -> Perturbation:
@@ -43,8 +43,8 @@ def perturb(
         model: A capsule network with a decoder.
         image: [C, H, W] in 0..1.
         label: The class whose capsule is moved; by default the longest.
-        offsets: By default −0.25 to 0.25 in steps of 0.05, times √D for AR CapsNet, whose
-            capsules are that much longer.
+        offsets: By default −0.25 to 0.25 in steps of 0.05, times `model.longest_capsule`,
+            which is √D for AR CapsNet.
 
     Examples:
         >>> from torchcaps import create_model
@@ -56,31 +56,33 @@ def perturb(
     check_tensor("image", image)
     check_floating("image", image)
     check_shape("image", image, model.config.input_shape)
+    J = model.config.num_classes
+    if label is not None and not 0 <= label < J:
+        raise TorchcapsError(f"label: expected a class index below {J}, received {label}")
+    usual = np.arange(-5, 6) / 20 * model.longest_capsule
+    amounts = np.array(usual if offsets is None else offsets, dtype=np.float64)
+    if amounts.ndim != 1 or amounts.size == 0 or not np.isfinite(amounts).all():
+        raise TorchcapsError(f"offsets: expected a row of numbers, received {offsets!r}")
     with evaluating(model):
         out = model(for_model(model, image[None]))
-        _, J, D = out.capsules.shape
-        if label is not None and not 0 <= label < J:
-            raise TorchcapsError(f"label: expected a class index below {J}, received {label}")
         label = int(out.scores.argmax() if label is None else label)
-        if offsets is None:
-            longest = math.sqrt(D) if isinstance(model, AttentionClassifier) else 1
-            offsets = np.arange(-5, 6) / 20 * longest
-        amounts = np.array(offsets, dtype=np.float64)
-        if amounts.ndim != 1 or amounts.size == 0 or not np.isfinite(amounts).all():
-            raise TorchcapsError(f"offsets: expected a row of numbers, received {offsets!r}")
-        capsule = out.capsules[0, label]
-        classes = torch.full(amounts.shape, label, device=capsule.device)
-        unmoved = array(model.decode(out.capsules, classes[:1]))
-        rows = []
-        for element in range(D):
-            moved = out.capsules.repeat(len(amounts), 1, 1)
-            moved[:, label, element] += torch.from_numpy(amounts).to(moved)
-            rows.append(array(model.decode(moved, classes)))
-    pictures = np.stack(rows)
+        unmoved, pictures = map(array, decode_moved(model, out.capsules, label, amounts))
     return Perturbation(
         label=label,
-        capsule=array(capsule),
+        capsule=array(out.capsules[0, label]),
         offsets=amounts,
         pictures=pictures,
-        changes=np.sqrt(np.square(pictures - unmoved).mean(axis=(2, 3, 4))),
+        changes=np.sqrt(np.square(pictures - unmoved).mean(axis=tuple(range(2, pictures.ndim)))),
     )
+
+
+def decode_moved(
+    model: Classifier, capsules: Tensor, label: int, offsets: np.ndarray
+) -> tuple[Tensor, Tensor]:
+    """The picture of one image's capsules [1, J, D], and those [D, S, ...] after each move."""
+    D = capsules.shape[2]
+    moves = torch.from_numpy(np.kron(np.eye(D), offsets[:, None])).to(capsules.dtype)
+    moved = capsules.repeat(1 + len(moves), 1, 1)
+    moved[1:, label] += moves.to(moved.device)
+    pictures = model.decode(moved, torch.full(moved.shape[:1], label, device=moved.device))
+    return pictures[0], pictures[1:].unflatten(0, (D, -1))

@@ -4,18 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torchcaps.analysis.inference import (
-    array,
-    batches,
-    check_decoder,
-    check_images,
-    evaluating,
-    for_model,
-)
-from torchcaps.models import Classifier
+from torchcaps.analysis.inference import array, check_decoder, check_images, evaluating, outputs
+from torchcaps.devices import host_by_default
+from torchcaps.models import Classifier, Output
+from torchcaps.models.loss import shrink
 from torchcaps.ops.checks import check_shape, check_tensor
 
 
@@ -37,6 +31,7 @@ class Reconstruction:
     errors: np.ndarray
 
 
+@host_by_default()
 def reconstruct(model: Classifier, images: Tensor, classes: Tensor | None = None) -> Reconstruction:
     """Decodes each image from one capsule at a time.
 
@@ -58,17 +53,21 @@ def reconstruct(model: Classifier, images: Tensor, classes: Tensor | None = None
         check_tensor("classes", classes)
         classes = classes[:, None] if classes.dim() == 1 else classes
         check_shape("classes", classes, (len(images), "P"))
-    parts = []
-    with evaluating(model):
-        for rows in batches(model, len(images)):
-            batch = for_model(model, images[rows])
-            out = model(batch)
-            chosen = out.scores.argmax(1, keepdim=True) if classes is None else classes[rows]
-            chosen = chosen.to(batch.device)
-            pictures = torch.stack([model.decode(out.capsules, one) for one in chosen.T], dim=1)
-            *_, high, wide = pictures.shape
-            error = pictures.sum(1).clamp(max=1) - F.adaptive_avg_pool2d(batch, (high, wide))
-            scores = out.scores.gather(1, chosen.long())
-            parts.append((chosen, scores, pictures, error.square().mean((1, 2, 3))))
+    parts = [
+        decode(model, out, batch, None if classes is None else classes[rows])
+        for out, batch, rows in outputs(model, images)
+    ]
     drawn, lengths, decoded, errors = (array(torch.cat(part)) for part in zip(*parts, strict=True))
     return Reconstruction(classes=drawn, scores=lengths, pictures=decoded, errors=errors)
+
+
+def decode(
+    model: Classifier, out: Output, images: Tensor, classes: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of `Reconstruction` for one batch, on its device."""
+    assert out.capsules is not None
+    chosen = out.scores.argmax(1, keepdim=True) if classes is None else classes.to(images.device)
+    with evaluating(model):
+        pictures = torch.stack([model.decode(out.capsules, one) for one in chosen.T], dim=1)
+    error = pictures.sum(1).clamp(max=1) - shrink(images, pictures.shape[3:])
+    return chosen, out.scores.gather(1, chosen.long()), pictures, error.square().flatten(1).mean(1)

@@ -7,7 +7,7 @@ import numpy as np
 
 import torchcaps
 from torchcaps.analysis.alignment import chance_ratios
-from torchcaps.analysis.equivariance import AXES, FAMILIES, Equivariance
+from torchcaps.analysis.equivariance import AXES, Equivariance
 from torchcaps.analysis.inference import mean_of_known
 from torchcaps.analysis.report.findings import SHOWN_MISTAKES, Findings
 from torchcaps.analysis.report.subject import Subject
@@ -128,8 +128,8 @@ def _equivariance(findings: Findings) -> Figures | None:
     vectors = moved.by_class(moved.vectors)
     return {
         "count": len(moved.classes),
-        "families": FAMILIES,
-        "axes": AXES,
+        "families": moved.families,
+        "axes": AXES[moved.families],
         "cosine_edges": COSINE_EDGES,
         "networks": {key: _network(each) for key, each in findings.equivariance.items()},
         "chance": chance_ratios(moved.vectors.shape[-1], seed=findings.seed),

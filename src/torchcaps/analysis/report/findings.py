@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchcaps.analysis import equivariance, robustness
-from torchcaps.analysis.equivariance import Equivariance, capsule_size, measure_equivariance
+from torchcaps.analysis.equivariance import Equivariance, measure_equivariance
 from torchcaps.analysis.inference import Progress
 from torchcaps.analysis.mistakes import Mistakes, mistakes_in
 from torchcaps.analysis.perturbation import Perturbation, perturb
@@ -52,7 +52,9 @@ def gather(
     """Samples the images and analyses them."""
     sample = choose(subject.split.labels.numpy(), samples=samples, image=image, seed=seed)
     runs = {"run": subject} | ({"compared": other} if other else {})
-    passes = len(runs) * (len(sample.scored) + len(sample.distorted) * robustness.PASSES)
+    passes = len(runs) * (
+        len(sample.scored) + len(sample.distorted) * robustness.passes(subject.model)
+    )
     passes += (len(runs) + 1) * len(sample.moved) * equivariance.PASSES
     model, split = subject.model, subject.split
     with ProgressBar("Analysing", passes, shown=progress) as bar:
@@ -71,7 +73,7 @@ def gather(
             )
             for key, run in runs.items()
         }
-        routes, decodes = capsule_size(model) is not None, model.decoder is not None
+        routes, decodes = model.capsule_size is not None, model.decoder is not None
         return Findings(
             subject=subject,
             other=other,
@@ -95,7 +97,7 @@ def _equivariance(
         return {}
     main = runs["run"]
     fresh = replace(main, model=equivariance.untrained(main.model, seed=seed))
-    size = next(filter(None, (capsule_size(run.model) for run in runs.values())), None)
+    size = next(filter(None, (run.model.capsule_size for run in runs.values())), None)
     return {
         key: measure_equivariance(
             run.model,
