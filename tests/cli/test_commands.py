@@ -77,7 +77,8 @@ def test_evaluate(command):
     assert (status, result["accuracy"], result["count"]) == (0, 1, 48)
     assert "includes training images" in err
     _, out, _ = command("evaluate run --data bars.npz")
-    assert "Accuracy: 100.00% of 48 images" in out and "precision" in out and "Confusion" in out
+    assert "Accuracy: 100% of 48 images (95% interval 92% to 100%)" in out
+    assert "precision" in out and "Confusion" in out
     assert "[red]top[/]" in out and "\x1b" not in out
 
 
@@ -89,8 +90,8 @@ def test_evaluate_and_report_take_the_runs_own_data_by_default(command, tmp_path
     _, out, _ = command(["report", str(run), "--json", "--samples", "2"])
     assert json.loads(out)["data"]["source"] == "bars.npz"
     monkeypatch.chdir(tmp_path)
-    status, _, err = command("evaluate run")
-    assert status == 1 and "'bars.npz', which is no file" in err and "--data" in err
+    save_bars("bars.npz", 6)
+    assert json.loads(command("evaluate run --json")[1])["count"] == 48
 
 
 def test_predict(command):

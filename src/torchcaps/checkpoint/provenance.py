@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,13 @@ import numpy as np
 import torch
 
 from torchcaps.checkpoint import layout
+from torchcaps.checkpoint.record import Run
 from torchcaps.data import Data, Split
 from torchcaps.data.listing import SPLITS, is_litter, split_named
 from torchcaps.data.parts import rows_per_chunk
 from torchcaps.data.pictures import has_image_suffix
-from torchcaps.data.readers import can_open, generated
-
-DIGESTS = "digests.safetensors"
+from torchcaps.data.readers import builtin, can_open, generated
+from torchcaps.errors import TorchcapsError
 
 Digests = dict[str, np.ndarray]  # Sorted int64 under "train", "validation" and "groups".
 
@@ -52,8 +53,8 @@ def describe_data(
         **{name: len(splits.get(name, ())) for name in SPLITS},
         "location": _locate(source, Path(os.path.realpath(folder))),
         "options": None if is_loaded else json.loads(json.dumps(given, default=_plain)),
-        "checksums": {name: f"{checksum(splits[name], images[name]):016x}" for name in splits},
-        "files": file_stamp(source, data),
+        "checksums": {name: f"{_checksum(splits[name], images[name]):016x}" for name in splits},
+        "files": _file_stamp(source, data),
     }
     images.pop("test", None)
     groups = [group_digests(splits[name]) for name in images]
@@ -66,18 +67,88 @@ def write_digests(folder: Path, digests: Digests, *, init: Path | None = None) -
     """Writes a run's digests, with those of the run `init` whose weights it starts from."""
     for name, earlier in ((init and read_digests(init)) or {}).items():
         digests = digests | {name: np.union1d(earlier, digests.get(name, earlier))}
-    layout.write_tensors(folder / DIGESTS, {k: torch.from_numpy(v) for k, v in digests.items()}, {})
+    tensors = {name: torch.from_numpy(values) for name, values in digests.items()}
+    layout.write_tensors(folder / layout.DIGESTS, tensors, {})
 
 
 def read_digests(folder: Path) -> Digests | None:
-    if not (folder / DIGESTS).exists():
+    if not (folder / layout.DIGESTS).exists():
         return None
-    return {name: each.numpy() for name, each in layout.read_tensors(folder / DIGESTS)[0].items()}
+    tensors, _ = layout.read_tensors(folder / layout.DIGESTS)
+    return {name: each.numpy() for name, each in tensors.items()}
 
 
-def reading_options(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The recorded keywords of `load_data` that a run's classes and preprocessing leave open."""
-    return {k: v for k, v in (table.get("options") or {}).items() if k not in _SETTLED}
+@dataclass(frozen=True, kw_only=True)
+class KnownData:
+    """What `describe_data` recorded, as seen from where the run is now.
+
+    Attributes:
+        typed: The source as it was given.
+        title: Its full path, or its name.
+        former: The source where it was, for `load_data`; None if nothing is there.
+        beside: The same, at the way that led to it from the run folder.
+        options: The keywords of `load_data` that the run's classes and preprocessing leave open;
+            None if the data came already loaded.
+        checksums: Of each split.
+        stamp: See `_file_stamp`.
+    """
+
+    typed: str
+    title: str
+    former: Any
+    beside: Any
+    options: dict[str, Any] | None
+    checksums: dict[str, int]
+    stamp: str | None
+
+    def is_at(self, source: Any, place: Any = None) -> bool:
+        """Whether a source, as a user gives it, is this place; by default either of the run's."""
+        location = _locate(source, Path.cwd())
+        found = location and _source_at(location)
+        return bool(found) and found in ([place] if place else [self.former, self.beside])
+
+    def changed_splits(self, data: Data, source: Any) -> list[str]:
+        """The splits whose images, labels or groups are not those on record."""
+        expected = dict(self.checksums)
+        if data.validation is None and "validation" in expected:  # Training set it aside.
+            expected["train"] = (expected.get("train", 0) + expected.pop("validation")) % 2**64
+
+        def differs(name: str) -> bool:
+            split = getattr(data, name)
+            try:
+                found = None if split is None else _checksum(split, image_digests(split))
+            except TorchcapsError:  # Such as a new class among the training images.
+                return True
+            return found != expected.get(name)
+
+        untouched = isinstance(source, str) and source.casefold() in builtin.NAMES
+        untouched = untouched and not Path(source).exists()
+        if self.stamp is not None and self.options is not None:
+            with suppress(TorchcapsError):
+                untouched = _file_stamp(source, data) == self.stamp
+        return list(filter(differs, ["test"] if untouched else SPLITS))
+
+
+def read_known_data(run: Run) -> KnownData:
+    table = run.training["data"]
+    try:
+        location, options = table["location"], table["options"]
+        return KnownData(
+            typed=table["source"],
+            title=(location or {}).get("path", table["source"]),
+            former=location and _source_at(location),
+            beside=location and _source_at(location, run.path),
+            options=options and {k: v for k, v in options.items() if _is_open(k, v)},
+            checksums={name: int(text, 16) for name, text in table["checksums"].items()},
+            stamp=table["files"],
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise TorchcapsError(f"{run.path}: the record of its data is damaged ({error!r})") from None
+
+
+def _is_open(option: str, value: Any) -> bool:
+    """Whether an option was set, and no other entry of the record settles it."""
+    return option not in _SETTLED and (value is not False or option == "channels_last")
 
 
 def image_digests(split: Split) -> np.ndarray:
@@ -88,11 +159,11 @@ def image_digests(split: Split) -> np.ndarray:
 
 def group_digests(split: Split) -> np.ndarray | None:
     """64 bits for the name of each image's group, so that a run holds no patient's name."""
-    groups = getattr(split, "groups", None)
+    groups = split.groups
     return None if groups is None else _digests(ascii(str(name)).encode() for name in groups)
 
 
-def checksum(split: Split, digests: np.ndarray) -> int:
+def _checksum(split: Split, digests: np.ndarray) -> int:
     """A sum over images with their labels and groups, so that those of a split's parts add up."""
     groups = group_digests(split)
     columns = [digests, split.labels.numpy(), *([] if groups is None else [groups])]
@@ -105,7 +176,7 @@ def _digests(items: Iterable[Any]) -> np.ndarray:
     return np.fromiter(each, np.int64)
 
 
-def file_stamp(source: Any, data: Data) -> str | None:
+def _file_stamp(source: Any, data: Data) -> str | None:
     """A hash of the names, sizes and times of a source's files, if its images are pictures there.
 
     While it stays the same, the training pictures need not be decoded to know that they do too.
@@ -157,32 +228,24 @@ def _locate(source: Any, folder: Path) -> dict[str, Any] | None:
     return location
 
 
-def source_at(location: Mapping[str, Any], folder: Path | None = None) -> Any:
+def _source_at(location: Mapping[str, Any], folder: Path | None = None) -> Any:
     """The source for `load_data`, or None if it is not there.
 
     With `folder`, paths are those that lead from that run folder as they once did from the run's.
     """
     if "splits" in location:
-        splits = {name: source_at(each, folder) for name, each in location["splits"].items()}
+        splits = {name: _source_at(each, folder) for name, each in location["splits"].items()}
         return splits if all(splits.values()) else None
     if "name" in location:
         name = location["name"]
         if "of" in location:
-            inner = source_at(location["of"], folder)
+            inner = _source_at(location["of"], folder)
             name = inner and f"{name}:{inner}"
         return None if not name or Path(name).exists() else name  # A path would win over a name.
     path = location["path"]
     if folder is not None and "from_run" in location:
         path = os.path.normpath(folder.resolve() / location["from_run"])
     return path if Path(path).exists() else None
-
-
-def is_same_source(source: Any, other: Any) -> bool:
-    """Whether a name or a path, as a user gives it, is the source that `source_at` gave."""
-    if not isinstance(source, str | os.PathLike) or not isinstance(other, str):
-        return False
-    location = _locate(source, Path.cwd())
-    return location is not None and source_at(location) == other
 
 
 def _expanded(source: Any) -> str:

@@ -27,7 +27,12 @@ def evaluate(
     *,
     data: str | None = None,
     json: bool = False,
+    positive_class: str | None = None,
     label_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    group_folders: Annotated[bool | None, Parameter(negative="--no-group-folders")] = None,
+    skip_damaged: Annotated[bool | None, Parameter(negative="--no-skip-damaged")] = None,
     channels_last: Annotated[bool | None, Parameter(negative="--channels-first")] = None,
     batch_size: int = 128,
     device: str = "auto",
@@ -39,7 +44,12 @@ def evaluate(
         run: A run folder, or ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
         json: Print one JSON object.
-        label_column: The heading of a table's labels.
+        positive_class: Of two classes, the one whose recall is the sensitivity.
+        label_column: The heading of a table's labels. Like the next few, by default the run's.
+        split_column: The heading of a table's splits.
+        group_column: The heading of a table's groups, such as patients.
+        group_folders: The folders inside each class's folder are such groups.
+        skip_damaged: Go on, with a warning, without pictures that cannot be read.
         channels_last: The layout of arrays whose shape leaves it open.
         batch_size: The images in one pass.
         device: cpu, cuda, cuda:1, mps and so on.
@@ -47,15 +57,20 @@ def evaluate(
     """
     if is_later_process():
         return
-    from torchcaps import training
+    from torchcaps import inference
 
-    result = training.evaluate(
+    result = inference.evaluate(
         run,
         data,
         batch_size=batch_size,
         device=device,
         precision=precision,
+        positive_class=positive_class,
         label_column=label_column,
+        split_column=split_column,
+        group_column=group_column,
+        group_folders=group_folders,
+        skip_damaged=skip_damaged,
         channels_last=channels_last,
     )
     if json:
@@ -65,21 +80,46 @@ def evaluate(
 
 
 def _show_result(result: Mapping[str, Any]) -> None:
-    kind = "test images" if result["split"] == "test" else "images"
+    from torchcaps.inference.statistics import decimals, format_interval, format_percent
+
+    count, classes = result["count"], result["classes"]
+
+    def estimate(key: str, count: int, cases: str) -> str:
+        line = f"{format_percent(result[key], count)} of {count:,} {cases}"
+        interval = result[f"{key}_interval"]
+        return f"{line} (95% interval {format_interval(interval, count)})" if interval else line
+
+    def area(value: float | None) -> str:
+        return "-" if value is None else f"{value:.{2 + decimals(count)}f}"
+
+    cases = "test images" if result["split"] == "test" else "images"
+    if result["group_count"]:
+        cases += f" in {result['group_count']:,} group{'' if result['group_count'] == 1 else 's'}"
     title = "Accuracy" if "confusion_matrix" in result else "Accuracy (every label right)"
-    show(f"{title}: {result['accuracy']:.2%} of {result['count']:,} {kind}")
+    show(f"{title}: {estimate('accuracy', count, cases)}")
     for key, name in _OVERALL.items():
         if key in result:
-            show(f"{name}: {_percent(result[key])}")
+            show(f"{name}: {format_percent(result[key], count)}")
+    show(f"ROC AUC: {area(result['roc_auc'])}")
+    if (positive := result.get("positive_class")) is not None:
+        [negative] = classes.keys() - {positive}
+        for key, name in ("sensitivity", positive), ("specificity", negative):
+            show(f"{key.title()}: {estimate(key, classes[name]['count'], f'images of {name}')}")
+        show(f"The positive class is {positive}; --positive-class chooses.")
     show()
     rows = [
-        [name, *(_percent(each[key]) for key in ("precision", "recall", "f1")), each["count"]]
-        for name, each in result["classes"].items()
+        [
+            name,
+            *(format_percent(each[key], each["count"]) for key in ("precision", "recall", "f1")),
+            area(each["roc_auc"]),
+            each["count"],
+        ]
+        for name, each in classes.items()
     ]
-    show_table([["class", "precision", "recall", "F1", "images"], *rows])
+    show_table([["class", "precision", "recall", "F1", "ROC AUC", "images"], *rows])
     if "confusion_matrix" in result:
         show()
-        _show_confusions(list(result["classes"]), result["confusion_matrix"])
+        _show_confusions(list(classes), result["confusion_matrix"])
 
 
 def _show_confusions(names: list[str], matrix: list[list[int]]) -> None:
@@ -96,7 +136,3 @@ def _show_confusions(names: list[str], matrix: list[list[int]]) -> None:
     mistakes.sort(key=lambda mistake: -mistake[2])
     show("The commonest confusions (--json has the whole matrix)")
     show_table([("true", "predicted", "images"), *mistakes[:_MAX_CONFUSIONS]])
-
-
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2%}"

@@ -1,20 +1,28 @@
 """`evaluate`: a model's figures on labelled images."""
 
-import logging
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from torchcaps.data import load_data
+from torchcaps.devices import host_by_default
+from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
-from torchcaps.inference.metrics import task_for
+from torchcaps.inference.cases import open_cases
+from torchcaps.inference.metrics import correct, measure
 from torchcaps.inference.precision import choose_precision
-from torchcaps.inference.scoring import opened, own_data, score
+from torchcaps.inference.scoring import opened, score
+from torchcaps.inference.statistics import accuracy_interval, roc_auc
+from torchcaps.messages import unknown
 from torchcaps.models import Classifier
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
 
 
+@host_by_default()
 def evaluate(
     run: PathLike | Classifier,
     data: Any = None,
@@ -25,6 +33,11 @@ def evaluate(
     progress: bool = True,
     label_column: str | None = None,
     channels_last: bool | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    group_folders: bool | None = None,
+    skip_damaged: bool | None = None,
+    positive_class: str | None = None,
 ) -> dict[str, Any]:
     """Scores the test split of the data, or all of it if there is none.
 
@@ -37,16 +50,23 @@ def evaluate(
         device: Where a run folder's model is put.
         precision: "float32", "bfloat16", "float16" or "auto".
         progress: Whether to show progress on standard error.
-        label_column: As for `load_data`.
+        label_column: As for `load_data`. Like the next five, by default the run's.
         channels_last: As for `load_data`.
+        split_column: As for `load_data`.
+        group_column: As for `load_data`.
+        group_folders: As for `load_data`.
+        skip_damaged: As for `load_data`. For other data than the run's own, by default false.
+        positive_class: Of two classes, the one whose recall is the sensitivity. By default the
+            second.
 
     Returns:
-        Plain JSON values: `accuracy`, `count`, `split` ("test" or "all"),
-        `may_include_training_images`, and under `classes` each name's `precision`, `recall`, `f1`
-        and `count`. With one label for each image, also `balanced_accuracy` (the mean recall) and
-        `confusion_matrix` (a row for each true class). With several, `mean_average_precision`,
-        `macro_f1` and `micro_f1`, and `accuracy` counts the images whose every label is right;
-        `top_k_accuracy` and `top_k_recall` take an image's k highest scores for its k labels.
+        Plain JSON values: `accuracy`, its 95% `accuracy_interval`, `roc_auc`, `count`, `split`
+        ("test" or "all"), `may_include_training_images`, and under `classes` each name's
+        `precision`, `recall`, `f1`, `roc_auc` and `count`. With one label for each image, also
+        `balanced_accuracy` (the mean recall) and `confusion_matrix` (a row for each true class),
+        and with two classes `sensitivity` and `specificity`. With several labels,
+        `mean_average_precision`, `macro_f1` and `micro_f1`, and `accuracy` counts the images whose
+        every label is right. The manual's page on evaluation lists every key.
 
     Examples:
         >>> from torchcaps import create_model
@@ -55,28 +75,60 @@ def evaluate(
         (1000, 'test', True)
     """
     checked("batch_size", Count, batch_size)
-    model, preprocessing, place = opened(run, device)
+    model, _, place = opened(run, device)
     precision = choose_precision(precision, place)
-    loaded = load_data(
-        own_data(run) if data is None else data,
-        class_names=model.class_names,
-        preprocessing=preprocessing,
-        multi_label=model.multi_label,
-        label_column=label_column,
-        channels_last=channels_last,
-    )
-    split, may_be_seen = loaded.for_evaluation()
-    if may_be_seen:
-        logging.getLogger("torchcaps").warning(
-            "%s has no test split, so all of it is scored. If the model was trained on it, "
-            "this includes training images.",
-            loaded.source,
-        )
+    positive = None if positive_class is None else _positive_index(model, str(positive_class))
+    options = {
+        "label_column": label_column,
+        "channels_last": channels_last,
+        "split_column": split_column,
+        "group_column": group_column,
+        "group_folders": group_folders,
+        "skip_damaged": skip_damaged,
+    }
+    cases = open_cases(run, data, options)
+    split = cases.split
     with ProgressBar("Evaluating", len(split), shown=progress) as bar:
         scores = score(
             model, split, batch_size=batch_size, precision=precision, progress=bar.advance
         )
-    return task_for(model.multi_label).metrics(scores, split.labels, model.class_names) | {
-        "split": "all" if loaded.test is None else "test",
-        "may_include_training_images": may_be_seen,
-    }
+    return figures(scores, split.labels, model.class_names, split.groups, positive) | cases.facts
+
+
+def figures(
+    scores: Tensor,
+    labels: Tensor,
+    names: Sequence[str],
+    groups: np.ndarray | None = None,
+    positive: int | None = None,
+) -> dict[str, Any]:
+    """The metrics of validation, with intervals and ROC AUC. Of two classes, 1 is `positive`."""
+    found, right = measure(scores, labels, names), correct(scores, labels).numpy()
+    found["accuracy_interval"] = list(accuracy_interval(right, groups))
+    found["group_count"] = None if groups is None else len(np.unique(groups))
+    present = (labels if labels.dim() == 2 else labels[:, None] == torch.arange(len(names))).numpy()
+    areas = list(map(roc_auc, scores.numpy().T, present.T))
+    for each, area in zip(found["classes"].values(), areas, strict=True):
+        each["roc_auc"] = area
+    known = [area for area in areas if area is not None]
+    found["roc_auc"] = fmean(known) if known else None
+    if labels.dim() == 1 and len(names) == 2:
+        positive = 1 if positive is None else positive
+        found["positive_class"] = names[positive]
+        for key, index in ("sensitivity", positive), ("specificity", 1 - positive):
+            rows = present[:, index]
+            found[key] = found["classes"][names[index]]["recall"]
+            found[f"{key}_interval"] = (
+                list(accuracy_interval(right[rows], None if groups is None else groups[rows]))
+                if rows.any()
+                else None
+            )
+    return found
+
+
+def _positive_index(model: Classifier, name: str) -> int:
+    if model.multi_label or len(model.class_names) != 2:
+        raise TorchcapsError("a positive class needs a model that chooses one of two classes")
+    if name not in model.class_names:
+        raise unknown("class", name, model.class_names)
+    return model.class_names.index(name)

@@ -11,9 +11,10 @@ from torch import Tensor
 from torchcaps.data import Preprocessing, find_images, read_image
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
-from torchcaps.inference.scoring import THRESHOLD, evaluating, finite, opened
+from torchcaps.inference.scoring import THRESHOLD, finite, opened
 from torchcaps.messages import format_list, warn
 from torchcaps.models import Classifier, Output
+from torchcaps.models.base import evaluating
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
 

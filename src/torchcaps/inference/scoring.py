@@ -1,7 +1,6 @@
 """Running a model without training it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -18,23 +17,11 @@ from torchcaps.files import PathLike
 from torchcaps.inference.precision import computing_in
 from torchcaps.messages import notice
 from torchcaps.models import Classifier, Output
+from torchcaps.models.base import evaluating
 
 T = TypeVar("T")
 
 THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
-
-
-@contextmanager
-def evaluating(model: Classifier) -> Iterator[None]:
-    """Evaluation mode without gradients; afterwards every layer has its former mode."""
-    modes = [(layer, layer.training) for layer in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
 
 
 def forward_batches(
@@ -81,10 +68,14 @@ def opened(
     place = next(model.parameters()).device
     if str(device) != "auto" and choose_device(device).type != place.type:
         raise TorchcapsError(f"the model is on {place}: move it with model.to({str(device)!r})")
+    return model, preprocessing_of(model), place
+
+
+def preprocessing_of(model: Classifier) -> Preprocessing:
     preprocess = model.preprocess or Preprocessing(model.config.input_shape)
     if not isinstance(preprocess, Preprocessing):
         raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
-    return model, preprocess, place
+    return preprocess
 
 
 def own_data(run: PathLike | Classifier) -> str:

@@ -1,0 +1,129 @@
+"""How far a figure can be trusted: 95% intervals, ROC curves, and the digits worth printing.
+
+SciPy and scikit-learn take a second to import, so each function imports what it needs.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Interval = tuple[float, float]
+
+_QUANTILE = 0.975
+
+
+def accuracy_interval(correct: ArrayLike, groups: ArrayLike | None = None) -> Interval:
+    """Wilson's interval for the share of cases that are right.
+
+    With groups, it is taken at Korn and Graubard's effective count: that of independent cases
+    whose accuracy would vary as much as it does over these groups.
+
+    Args:
+        correct: [N], true or false; or each case's share of right answers, as over seeds.
+        groups: [N], the name of each case's group.
+    """
+    from scipy.special import ndtri, stdtrit
+
+    values = np.asarray(correct, np.float64)
+    share, sums, sizes = values.mean(), *_by_group(values, groups)
+    count = float(len(values))
+    if 1 < len(sizes) < len(values):
+        squares = np.square(sums - share * sizes).sum() * len(sizes) / (len(sizes) - 1)
+        if squares > 0:
+            few_groups = (ndtri(_QUANTILE) / stdtrit(len(sizes) - 1, _QUANTILE)) ** 2
+            count = min(count, share * (1 - share) * count**2 / squares * few_groups)
+    return _guarded(_wilson(share, count if len(sizes) > 1 else 1), sizes, 0)
+
+
+def difference_interval(differences: ArrayLike, groups: ArrayLike | None = None) -> Interval:
+    """The interval for the mean of paired differences, each from -1 to 1.
+
+    It is Student's, over cases or groups, with Agresti and Min's half a win and half a loss for
+    each case of one more group, so that models that never disagree still get a width.
+    """
+    from scipy.special import stdtrit
+
+    values = np.asarray(differences, np.float64)
+    sums, sizes = _by_group(values, groups)
+    if len(sizes) < 2:
+        return -1.0, 1.0
+    mean = values.mean()
+    squares = np.square(sums - mean * sizes).sum() * len(sizes) / (len(sizes) - 1)
+    error = math.sqrt(squares + sizes.mean() * (1 + mean**2)) / len(values)
+    reach = stdtrit(len(sizes) - 1, _QUANTILE) * error
+    return _guarded((mean - reach, mean + reach), sizes, -1)
+
+
+def _by_group(values: np.ndarray, groups: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's sum and size. Without groups, each case is one."""
+    if groups is None:
+        return values, np.ones(len(values))
+    index = np.unique(np.asarray(groups), return_inverse=True)[1]
+    return np.bincount(index, values), np.bincount(index).astype(np.float64)
+
+
+def _wilson(share: float, count: float) -> Interval:
+    from scipy.special import ndtri
+
+    added = ndtri(_QUANTILE) ** 2 / count
+    reach = math.sqrt(added * share * (1 - share) + added**2 / 4)
+    low, high = ((share + added / 2 + side * reach) / (1 + added) for side in (-1, 1))
+    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
+
+
+def _guarded(interval: Interval, sizes: np.ndarray, least: float) -> Interval:
+    """Within `least`..1, and no nearer to either end than as many unanimous cases as groups allow.
+
+    Twenty groups that all go well do not show that no group fails as a whole.
+    """
+    doubt = (1 - least) * _wilson(0, sizes.sum() ** 2 / np.square(sizes).sum())[1]
+    low, high = np.clip(interval, (least, least + doubt), (1 - doubt, 1))
+    return float(low), float(high)
+
+
+def roc_auc(scores: ArrayLike, present: ArrayLike) -> float | None:
+    """The chance that a case of a class outscores one that is not; None without both kinds."""
+    from sklearn.metrics import roc_auc_score
+
+    present = np.asarray(present, bool)
+    return float(roc_auc_score(present, np.asarray(scores))) if _has_both(present) else None
+
+
+def roc_curve(scores: ArrayLike, present: ArrayLike) -> tuple[np.ndarray, np.ndarray] | None:
+    """A class's rates of false and of true positives, from (0, 0) to (1, 1)."""
+    from sklearn import metrics
+
+    present = np.asarray(present, bool)
+    return metrics.roc_curve(present, np.asarray(scores))[:2] if _has_both(present) else None
+
+
+def _has_both(present: np.ndarray) -> Any:
+    return present.any() and not present.all()
+
+
+def decimals(count: int) -> int:
+    """The decimals of a percentage whose last digit is no finer than one of `count` cases."""
+    return min(2, max(0, len(str(count)) - 3))
+
+
+def format_percent(share: float | None, count: int) -> str:
+    """58% of 300, 58.3% of 1,000, 58.33% of 10,000. Only all is 100%, and only none is 0%."""
+    if share is None:
+        return "-"
+    places = decimals(count)
+    step, rounded = 10.0**-places, round(100 * share, places)
+    if rounded == 100 and share < 1:
+        return f">{100 - step:.{places}f}%"
+    if rounded == 0 and share > 0:
+        return f"<{step:.{places}f}%"
+    return f"{rounded + 0.0:.{places}f}%"
+
+
+def format_interval(interval: ArrayLike, count: int) -> str:
+    """`52% to 64%`, rounded outwards."""
+    places = decimals(count)
+    low, high = np.round(np.asarray(interval) * 100 * 10**places, 6)
+    ends = (math.floor(low), math.ceil(high))
+    return " to ".join(f"{end / 10**places:.{places}f}%" for end in ends)

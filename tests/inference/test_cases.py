@@ -1,0 +1,146 @@
+"""A run knows its data."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.runs import bars, train_tiny
+
+from torchcaps import TorchcapsError, TorchcapsWarning, load
+from torchcaps.data import load_data
+from torchcaps.inference import evaluate
+
+OPTIONS = {"label_column": "checked", "split_column": "part", "group_column": "patient"}
+
+
+def write_table(folder, seed=0, headings="file,label,checked,part,patient", patient="p"):
+    """24 pictures, of which 8 are for testing. Those are `checked` as 6 top, but `label`led 2."""
+    folder.mkdir(parents=True)
+    lines = [headings]
+    for index, image in enumerate(bars(24, seed=seed)[0]):
+        Image.fromarray(image).save(folder / f"{index}.png")
+        label, checked = ("top", "low") if index % 4 == 0 else ("low", "top")
+        part = "test" if index >= 16 else "train"
+        lines.append(f"{index}.png,{label},{checked},{part},{patient}{index // 2}")
+    (folder / "list.csv").write_text("\n".join(lines))
+    return folder / "list.csv"
+
+
+def tops(result):
+    return result["classes"]["top"]["count"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    write_table(folder / "data")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        train_tiny("run", data="data/list.csv", epochs=1, **OPTIONS)
+    return folder
+
+
+@pytest.fixture
+def project(trained, tmp_path):
+    """A copy of the run with its data, whose record no longer leads to the original."""
+    copy = shutil.copytree(trained, tmp_path / "project")
+    record = json.loads((copy / "run/run.json").read_text())
+    record["training"]["data"]["location"]["path"] = str(copy / "data/list.csv")
+    (copy / "run/run.json").write_text(json.dumps(record))
+    return copy
+
+
+def test_own_data_is_read_by_the_runs_options_from_any_folder(trained, tmp_path, monkeypatch):
+    write_table(tmp_path / "data", seed=1, headings="file,checked,label,part,patient")
+    monkeypatch.chdir(tmp_path)
+    result = evaluate(trained / "run")
+    assert (result["count"], tops(result), result["group_count"]) == (8, 6, 4)
+    assert (result["data_changed"], result["may_include_training_images"]) == (False, False)
+    assert (result["training_image_count"], result["training_group_image_count"]) == (0, 0)
+    assert evaluate(trained / "run", trained / "data/list.csv") == result
+    assert tops(evaluate(trained / "run", label_column="label")) == 2
+
+
+def test_data_that_moved_with_the_run_is_found_and_a_namesake_is_refused(project, monkeypatch):
+    moved = project.rename(project.with_name("moved"))
+    assert evaluate(moved / "run")["data_changed"] is False
+    shutil.rmtree(moved / "data")
+    write_table(moved / "data", seed=1)
+    monkeypatch.chdir(moved)
+    with pytest.raises(TorchcapsError, match=r"holds other data.*--data"):
+        evaluate("run")
+
+
+@pytest.mark.parametrize(("index", "split"), [(3, "train"), (20, "test")])
+@pytest.mark.parametrize("what", ["picture", "label"])
+def test_changed_data_gets_a_warning(project, index, split, what):
+    table = project / "data/list.csv"
+    if what == "picture":
+        Image.new("L", (12, 12), 99).save(project / f"data/{index}.png")
+    else:
+        lines = table.read_text().split("\n")
+        lines[index + 1] = lines[index + 1].replace("top,low", "_").replace("low,top", "low,low")
+        table.write_text("\n".join(lines).replace("_", "top,top"))
+    with pytest.warns(TorchcapsWarning, match=f"has changed since training, in its {split} data"):
+        assert evaluate(project / "run")["data_changed"] is True
+
+
+def test_other_data_is_read_by_the_options_that_apply(trained, tmp_path, caplog):
+    run = trained / "run"
+    assert tops(evaluate(run, write_table(tmp_path / "a", seed=1, patient="q"))) == 6
+    plain = write_table(tmp_path / "b", seed=1, headings="file,label,checked,x,y")
+    result = evaluate(run, plain)
+    assert (result["count"], tops(result), result["may_include_training_images"]) == (24, 18, False)
+    assert "--split-column part --group-column patient does not apply" in caplog.text
+    lacking = write_table(tmp_path / "c", seed=1, headings="file,label,x,y,z")
+    with pytest.raises(TorchcapsError, match="the run's --label-column checked"):
+        evaluate(run, lacking)
+    assert tops(evaluate(run, lacking, label_column="label")) == 6
+    with pytest.raises(TorchcapsError, match="--group-column ward does not apply"):
+        evaluate(run, plain, group_column="ward")
+
+
+def test_trained_images_and_groups_are_counted(trained, tmp_path):
+    table = write_table(tmp_path / "data", seed=1, patient="q")
+    for index in range(3):
+        shutil.copy(trained / f"data/{index}.png", table.with_name(f"{index + 16}.png"))
+    with pytest.warns(TorchcapsWarning, match="3 of the 8 scored images equal"):
+        result = evaluate(trained / "run", table)
+    assert (result["may_include_training_images"], result["training_image_count"]) == (True, 3)
+    table = write_table(tmp_path / "more", seed=2, patient="q")
+    table.write_text(table.read_text().replace("q11", "p0"))
+    with pytest.warns(TorchcapsWarning, match="2 of the 8 scored images share a group"):
+        assert evaluate(trained / "run", table)["training_group_image_count"] == 2
+
+
+def test_an_older_run_says_that_it_cannot_know(project, monkeypatch, caplog):
+    record = json.loads((project / "run/run.json").read_text())
+    data = load_data(project / "data/list.csv", label_column="checked", split_column="part")
+    record["training"]["data"] = {"source": "data/list.csv", "fingerprint": data.fingerprint()}
+    (project / "run/run.json").write_text(json.dumps(record))
+    monkeypatch.chdir(project)
+    with pytest.warns(TorchcapsWarning, match="cannot know.*--label-column"):
+        evaluate("run")
+    assert tops(evaluate("run", label_column="checked", split_column="part")) == 6
+    assert "cannot know by which options" in caplog.text
+
+
+def test_data_that_was_loaded_in_python_is_not_guessed_at(trained, tmp_path):
+    data = load_data(trained / "data/list.csv", **OPTIONS)
+    run = train_tiny(tmp_path / "loaded", data=data, epochs=1)
+    with pytest.raises(TorchcapsError, match="loaded in Python"):
+        evaluate(run)
+    assert tops(evaluate(run, data)) == tops(evaluate(run, **OPTIONS)) == 6
+    with pytest.raises(TorchcapsError, match="not on record"):
+        evaluate(load(run))
+
+
+def test_arrays_are_known_by_their_content(tmp_path):
+    images, labels = bars()
+    run = train_tiny(tmp_path, data=(images, labels), epochs=1)
+    with pytest.raises(TorchcapsError, match="'arrays', which is no file"):
+        evaluate(run)
+    mixed = np.concatenate([images[:6], bars(6, seed=1)[0]])
+    assert evaluate(run, (mixed, labels[:12]))["training_image_count"] == 6
