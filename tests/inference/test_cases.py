@@ -38,7 +38,7 @@ def trained(tmp_path_factory):
     write_table(folder / "data")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        train_tiny("run", data="data/list.csv", epochs=1, **OPTIONS)
+        train_tiny("run", data="data/list.csv", epochs=1, data_options=OPTIONS)
     return folder
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchcaps.checkpoint import Run, layout, provenance
 from torchcaps.checkpoint.record import read_record
-from torchcaps.checkpoint.shipped import SHIPPED, run_folder
+from torchcaps.checkpoint.shipped import SHIPPED, is_shipped, run_folder
 from torchcaps.data import Data, Split, load_data
 from torchcaps.data.readers import can_open, describe, generated
 from torchcaps.errors import TorchcapsError
@@ -61,11 +61,11 @@ def open_cases(
         return _without_record(_loader(run, given), source, given)
     record = read_record(run)
     load, table = _loader(record, given), record.training.get("data")
-    for name, sample in SHIPPED.items():
-        if record.path == run_folder(name):
-            if source is None:
-                notice("Data: %s; --data names any other.", sample)
-            return _without_record(load, sample if source is None else source, given)
+    if is_shipped(name := record.path.name) and record.path == run_folder(name):
+        if source is None:
+            source = SHIPPED[name]
+            notice("Data: %s; --data names any other.", source)
+        return _without_record(load, source, given)
     if not isinstance(table, dict):
         return _without_record(load, source, given)
     if "location" not in table:

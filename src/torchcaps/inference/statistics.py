@@ -24,16 +24,15 @@ def accuracy_interval(correct: ArrayLike, groups: ArrayLike | None = None) -> In
         correct: [N], true or false; or each case's share of right answers, as over seeds.
         groups: [N], the name of each case's group.
     """
-    from scipy.special import ndtri, stdtrit
+    from scipy.special import ndtri
 
     values = np.asarray(correct, np.float64)
     share, sums, sizes = values.mean(), *_by_group(values, groups)
     count = float(len(values))
     if 1 < len(sizes) < len(values):
-        squares = np.square(sums - share * sizes).sum() * len(sizes) / (len(sizes) - 1)
-        if squares > 0:
-            few_groups = (ndtri(_QUANTILE) / stdtrit(len(sizes) - 1, _QUANTILE)) ** 2
-            count = min(count, share * (1 - share) * count**2 / squares * few_groups)
+        variance = _jackknife_variance(sums, sizes) * (_student(sizes) / ndtri(_QUANTILE)) ** 2
+        if variance > 0:
+            count = min(count, share * (1 - share) / variance)
     return _guarded(_wilson(share, count if len(sizes) > 1 else 1), sizes, 0)
 
 
@@ -43,16 +42,13 @@ def difference_interval(differences: ArrayLike, groups: ArrayLike | None = None)
     It is Student's, over cases or groups, with Agresti and Min's half a win and half a loss for
     each case of one more group, so that models that never disagree still get a width.
     """
-    from scipy.special import stdtrit
-
     values = np.asarray(differences, np.float64)
     sums, sizes = _by_group(values, groups)
     if len(sizes) < 2:
         return -1.0, 1.0
     mean = values.mean()
-    squares = np.square(sums - mean * sizes).sum() * len(sizes) / (len(sizes) - 1)
-    error = math.sqrt(squares + sizes.mean() * (1 + mean**2)) / len(values)
-    reach = stdtrit(len(sizes) - 1, _QUANTILE) * error
+    added = sizes.mean() * (1 + mean**2) / len(values) ** 2
+    reach = _student(sizes) * math.sqrt(_jackknife_variance(sums, sizes) + added)
     return _guarded((mean - reach, mean + reach), sizes, -1)
 
 
@@ -62,6 +58,23 @@ def _by_group(values: np.ndarray, groups: ArrayLike | None) -> tuple[np.ndarray,
         return values, np.ones(len(values))
     index = np.unique(np.asarray(groups), return_inverse=True)[1]
     return np.bincount(index, values), np.bincount(index).astype(np.float64)
+
+
+def _jackknife_variance(sums: np.ndarray, sizes: np.ndarray) -> float:
+    """Of the mean, from how far it moves when each group is left out."""
+    moves = (sums - sums.sum() / sizes.sum() * sizes) / (sizes.sum() - sizes)
+    return float(np.square(moves).sum() * (len(sizes) - 1) / len(sizes))
+
+
+def _effective_groups(sizes: np.ndarray) -> float:
+    """Kish's count: fewer than there are, if their sizes differ."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+def _student(sizes: np.ndarray) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(1, _effective_groups(sizes) - 1), _QUANTILE))
 
 
 def _wilson(share: float, count: float) -> Interval:
@@ -78,7 +91,7 @@ def _guarded(interval: Interval, sizes: np.ndarray, least: float) -> Interval:
 
     Twenty groups that all go well do not show that no group fails as a whole.
     """
-    doubt = (1 - least) * _wilson(0, sizes.sum() ** 2 / np.square(sizes).sum())[1]
+    doubt = (1 - least) * _wilson(0, _effective_groups(sizes))[1]
     low, high = np.clip(interval, (least, least + doubt), (1 - doubt, 1))
     return float(low), float(high)
 
