@@ -62,7 +62,7 @@ def test_labels_are_matched_by_name(run):
 
 
 def test_without_a_test_split_everything_is_scored_and_that_is_said(run, caplog):
-    result = evaluate(run, {"train": bars(), "test": bars(9)})
+    result = evaluate(run, {"train": bars(), "test": bars(9, seed=1)})
     assert (result["count"], result["split"], caplog.text) == (9, "test", "")
     result = evaluate(run, bars())
     assert (result["count"], result["may_include_training_images"]) == (48, True)

@@ -34,7 +34,7 @@ def test_groups_that_agree_count_as_one_case_each():
 @pytest.mark.parametrize(("a", "b"), [(3, 1), (0.3, 0.1), (1.9, 0.1), (300, 100)])
 def test_intervals_cover_the_truth_when_groups_differ(a, b):
     random, truth, covered = np.random.default_rng(0), a / (a + b), []
-    for _ in range(400):
+    for _ in range(3000):
         groups = np.repeat(np.arange(16), random.integers(5, 40, 16))
         one = random.random(len(groups)) < random.beta(a, b, 16)[groups]
         other = random.random(len(groups)) < random.beta(3, 2, 16)[groups]
