@@ -10,7 +10,7 @@ from torchcaps.training import batches, loop
 from torchcaps.training.learner import Learner
 from torchcaps.training.recipe_files import read_recipe
 
-EIGHT_STEPS = {"epochs": None, "minutes": 8 / 60}
+EIGHT_SECONDS = {"epochs": None, "minutes": 8 / 60}  # After the first step, which is not counted.
 
 
 @pytest.fixture
@@ -30,27 +30,32 @@ def test_the_schedule_and_the_fade_follow_the_clock(rates, tmp_path, monkeypatch
     shifts = []
     monkeypatch.setattr(batches, "augment", lambda x, shift, **_: shifts.append(shift) or x)
     settings = {"warmup": 0.25, "augmentation": {"shift": 4, "fade": 0.5}}
-    run = train_tiny(tmp_path, learning_rate=0.006, settings=settings, **EIGHT_STEPS)
-    assert rates == pytest.approx([0, 0.003, 0.006, 0.005, 0.004, 0.003, 0.002, 0.001])
-    assert shifts == [4, 4, 4, 4, 4, 3, 2, 1]
-    assert [(line["step"], line["seconds"]) for line in run.metrics] == [(3, 3), (6, 3), (8, 2)]
-    assert run.training["finished"] and run.metrics[-1]["train_count"] < 43
+    run = train_tiny(tmp_path, learning_rate=0.006, settings=settings, **EIGHT_SECONDS)
+    assert rates == pytest.approx([0, 0, 0.003, 0.006, 0.005, 0.004, 0.003, 0.002, 0.001])
+    assert shifts == [4, 4, 4, 4, 4, 4, 3, 2, 1]
+    assert [(line["step"], line["seconds"]) for line in run.metrics] == [(3, 2), (6, 3), (9, 3)]
+    assert run.training["finished"]
+
+
+def test_the_last_epoch_is_cut_short(rates, tmp_path):
+    run = train_tiny(tmp_path, epochs=None, minutes=4 / 60)
+    assert run.metrics[-1]["step"] == 5 and run.metrics[-1]["train_count"] < 43
 
 
 def test_time_that_runs_out_with_an_epoch_adds_no_empty_one(rates, tmp_path):
-    run = train_tiny(tmp_path, epochs=None, minutes=0.1)
+    run = train_tiny(tmp_path, epochs=None, minutes=5 / 60)
     assert [line["step"] for line in run.metrics] == [3, 6]
 
 
 def test_only_the_time_spent_training_counts_across_stops(rates, tmp_path):
-    train_tiny(tmp_path / "whole", **EIGHT_STEPS)
+    train_tiny(tmp_path / "whole", **EIGHT_SECONDS)
     expected = rates.copy()
     for step in (1, 2, 7):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             before_step(patch.setattr, step, interrupt)
-            train_tiny(tmp_path / "run", resume=True, **EIGHT_STEPS)
+            train_tiny(tmp_path / "run", resume=True, **EIGHT_SECONDS)
         rates += [None] * 100
-    assert train_tiny(tmp_path / "run", resume=True, **EIGHT_STEPS).training["finished"]
+    assert train_tiny(tmp_path / "run", resume=True, **EIGHT_SECONDS).training["finished"]
     assert [rate for rate in rates if rate is not None] == 2 * expected
     assert_same_weights(tmp_path / "run", tmp_path / "whole")
 

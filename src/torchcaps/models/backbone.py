@@ -119,7 +119,7 @@ def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _architecture(settings: Mapping[str, Any], name: str) -> Any:
-    transformers, kind = import_module("transformers"), settings.get("model_type")
+    transformers, kind = import_module("transformers"), str(settings.get("model_type"))
     if kind not in transformers.CONFIG_MAPPING or "timm" in kind:
         raise TorchcapsError(
             f"the backbone {name} needs code that is not part of transformers, which torchcaps "

@@ -107,6 +107,8 @@ class Loop:
             started = time.perf_counter()
             rate = learning_rate(self._recipe, state.step, steps, state.spent)
             sums += self._learner.step(batch, state.step, rate, self._done())
+            if state.step == 0 and self._recipe.minutes:  # It may have compiled kernels.
+                self._clock = started = time.perf_counter()
             state.step += 1
             state.images += batch.total
             stop = due = False

@@ -110,7 +110,7 @@ def _layers(
     if own.keys() & set(_LENGTHS):
         common = {key: value for key, value in common.items() if key not in _LENGTHS}
     layers = [*below, merged(common, own)]
-    if situation in situations:
+    if situation and situation in situations:
         layers.append(merged(situations[situation], model_entry(model).recipes.get(situation, {})))
     return layers
 
