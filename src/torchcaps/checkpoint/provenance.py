@@ -25,7 +25,15 @@ from torchcaps.errors import TorchcapsError
 Digests = dict[str, np.ndarray]  # Sorted int64 under "train", "validation" and "groups".
 
 # The record's own entries settle these keywords of `load_data`.
-_SETTLED = ("class_names", "preprocessing", "multi_label", "image_size", "fit", "pixel_range")
+_SETTLED = (
+    "class_names",
+    "preprocessing",
+    "multi_label",
+    "dims",
+    "image_size",
+    "fit",
+    "pixel_range",
+)
 
 
 def describe_data(

@@ -14,17 +14,22 @@ from torchcaps.data.damage import naming_damaged, refuse_damaged, without_damage
 from torchcaps.data.fitting import fit_image
 from torchcaps.data.listing import SPLITS
 from torchcaps.data.parts import Drawing, Layers, RawSplit, ReadOptions, rows_per_chunk
-from torchcaps.data.pixels import BYTE, UNIT, Range, as_unit, range_for_training
+from torchcaps.data.pixels import BYTE, Range, Shape, as_unit
 from torchcaps.data.preprocessing import Preprocessing, common_background
 from torchcaps.data.readers import describe, open_source
 from torchcaps.data.remarks import gathering_remarks
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.storage import store
 from torchcaps.data.summary import note, recording
+from torchcaps.data.survey import choose_preprocessing
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, notice, warn
+from torchcaps.messages import format_list, warn
 
-LARGEST_DEFAULT_SIDE = 224
+_SIZES = (
+    "one length with --dims 1",
+    "a side or (height, width), or with --dims 3 three sides",
+    "a side or (depth, height, width) with --dims 3",
+)
 _APPLIES_TO = {
     "label_column": "tables, and no table is read here",
     "split_column": "tables, and no table is read here",
@@ -40,7 +45,8 @@ def load_data(
     *,
     class_names: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
-    image_size: int | tuple[int, int] | None = None,
+    dims: int | None = None,
+    image_size: int | tuple[int, ...] | None = None,
     fit: str | None = None,
     pixel_range: Range | None = None,
     channels_last: bool | None = None,
@@ -51,7 +57,7 @@ def load_data(
     group_folders: bool = False,
     skip_damaged: bool = False,
 ) -> Data:
-    """Read labelled images.
+    """Read labelled images, signals or volumes.
 
     The classes and the preprocessing come from the training split alone, unless they are given.
     An option that does not apply to the source is an error. With both `class_names` and
@@ -65,10 +71,13 @@ def load_data(
             `"multimnist"` and `"generated-affnist"` are made from MNIST, or from the copy that
             follows a colon, as in `"multimnist:mnist-sample"`.
         class_names: A run's classes. Labels are matched to them by name.
-        preprocessing: A run's preprocessing, in place of the next three arguments.
+        preprocessing: A run's preprocessing, in place of the next four arguments.
+        dims: 1 for signals, 2 for images (the default), 3 for volumes. It is never guessed.
         image_size: A side, or (height, width). By default that of the training images, shrunk to
             at most 224 a side. It also gives the shape of rows of pixels that are not square.
-        fit: `"stretch"` (the default), `"crop"` or `"pad"`, for images of other proportions.
+            For signals a length, and for volumes a side or (depth, height, width).
+        fit: `"stretch"` (the default), `"crop"` or `"pad"`, for inputs of other proportions
+            or lengths.
         pixel_range: The raw values of black and white in arrays. By default they are measured.
         channels_last: The layout of arrays whose shape leaves it open.
         multi_label: Whether an image has any number of labels. By default the labels decide.
@@ -87,13 +96,17 @@ def load_data(
         >>> data.class_names, data.train.labels.tolist(), data.preprocessing.shape
         (('2', '10'), [1, 0, 1], (1, 16, 24))
     """
-    size = _checked_size(image_size)
+    dims = _checked_dims(dims, preprocessing, source)
+    size = _checked_size(image_size, dims)
+    if dims == 1 and pixel_range is not None:
+        raise TorchcapsError("pixel_range does not apply to signals, which are standardised")
     classes = None if class_names is None else _checked_classes(class_names)
     if preprocessing is not None:
         _check_agreement(preprocessing, size, fit, pixel_range)
     from_run = classes is not None and preprocessing is not None
     options = ReadOptions(
         shape=preprocessing.shape if preprocessing else (1, *size) if size else None,
+        dims=dims,
         channels_last=channels_last,
         label_column=label_column,
         split_column=split_column,
@@ -141,7 +154,7 @@ def load_data(
             return opened[name]
 
         with naming_damaged([] if skip_damaged else raws):
-            settings = preprocessing or _choose_preprocessing(raws[0], size, fit, pixel_range)
+            settings = preprocessing or choose_preprocessing(raws[0], dims, size, fit, pixel_range)
             # 8-bit pictures have no other scale than that of bytes.
             is_settled = not preprocessing and "pixel_range" not in summary.used_options
             if is_settled and pixel_range is not None and tuple(pixel_range) != BYTE:
@@ -151,7 +164,7 @@ def load_data(
                 len(splits[name])
             for name in needed:
                 splits[name].images(slice(0))
-    if preprocessing is None:
+    if preprocessing is None and dims == 2:
         settings = replace(settings, background=_background(splits[needed[0]], settings))
     return Data(
         train=splits.get("train"),
@@ -195,13 +208,28 @@ def _report_groups(raws: Mapping[str, RawSplit]) -> None:
         warn(f"the data's own splits share groups, which flatters the scores: {'; '.join(shared)}")
 
 
-def _checked_size(size: Any) -> tuple[int, int] | None:
+def _checked_dims(dims: Any, run: Preprocessing | None, source: Any) -> int:
+    if dims is not None and (not isinstance(dims, Integral) or dims not in (1, 2, 3)):
+        raise TorchcapsError(f"dims must be 1 (signals), 2 (images) or 3 (volumes), not {dims!r}")
+    loaded = source.values() if isinstance(source, Mapping) else [source]
+    fixed = [("the run's preprocessing", run)] if run else []
+    fixed += [("the loaded data", data.preprocessing) for data in loaded if isinstance(data, Data)]
+    for what, settings in fixed:
+        dims = dims or settings.dims
+        if dims != settings.dims:
+            raise TorchcapsError(f"dims is {dims}, but {what} has {settings.dims}")
+    return int(dims or 2)
+
+
+def _checked_size(size: Any, dims: int) -> Shape | None:
     if size is None:
         return None
-    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
-        raise TorchcapsError(f"image_size must be a side or (height, width), not {size!r}")
-    return int(sides[0]), int(sides[1])
+    sides = tuple(size) if isinstance(size, tuple | list) else (size,) * dims
+    if len(sides) != dims or not all(
+        isinstance(side, Integral) and int(side) > 0 for side in sides
+    ):
+        raise TorchcapsError(f"image_size must be {_SIZES[dims - 1]}, not {size!r}")
+    return tuple(map(int, sides))
 
 
 def _checked_classes(names: Sequence[str]) -> tuple[str, ...]:
@@ -216,7 +244,7 @@ def _checked_classes(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _check_agreement(
-    run: Preprocessing, size: tuple[int, int] | None, fit: str | None, scale: Range | None
+    run: Preprocessing, size: Shape | None, fit: str | None, scale: Range | None
 ) -> None:
     for name, given, fixed in (
         ("image_size", size, run.shape[1:]),
@@ -232,7 +260,7 @@ def _is_ready(
     classes: tuple[str, ...] | None,
     preprocessing: Preprocessing | None,
     multi_label: bool | None,
-    size: tuple[int, int] | None,
+    size: Shape | None,
     fit: str | None,
 ) -> bool:
     return (
@@ -242,28 +270,6 @@ def _is_ready(
         and size in (None, data.preprocessing.shape[1:])
         and fit in (None, data.preprocessing.fit)
     )
-
-
-def _choose_preprocessing(
-    raw: RawSplit, size: tuple[int, int] | None, fit: str | None, scale: Range | None
-) -> Preprocessing:
-    (channels, height, width), seen = raw.survey()
-    if size is None:
-        shrink = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
-        size = max(1, round(height * shrink)), max(1, round(width * shrink))
-        if shrink < 1:
-            message = "Images of %d×%d are shrunk to %d×%d; image_size sets another size."
-            notice(message, height, width, *size)
-    if scale is None:
-        scale = BYTE if seen is None else range_for_training(seen)
-        if scale not in (UNIT, BYTE):
-            notice("Pixels are scaled from %g..%g to 0..1; pixel_range sets another range.", *scale)
-        if seen is not None and 0 < seen[1] < scale[1] / 8:
-            warn(
-                f"{raw.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the images "
-                "are nearly black; if they use another scale, give it as pixel_range"
-            )
-    return Preprocessing((channels, *size), fit=fit or "stretch", pixel_range=scale)
 
 
 def _split(

@@ -13,15 +13,15 @@ import numpy as np
 from torchcaps.data.fitting import fit_image
 from torchcaps.data.labels import Labels
 from torchcaps.data.pixels import (
+    UNIT,
     Range,
     Shape,
-    channels_first,
     check_numeric,
     extremes,
     range_for,
     rescale,
 )
-from torchcaps.data.preprocessing import Preprocessing, convert
+from torchcaps.data.preprocessing import Preprocessing, arranged, convert
 from torchcaps.data.summary import mark_used
 from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
@@ -40,6 +40,7 @@ class ReadOptions:
     """
 
     shape: Shape | None = None
+    dims: int = 2
     channels_last: bool | None = None
     label_column: str | None = None
     split_column: str | None = None
@@ -48,6 +49,11 @@ class ReadOptions:
     multi_label: bool | None = None
     class_names: tuple[str, ...] | None = None
     from_run: bool = False
+
+    @property
+    def kind(self) -> str:
+        """What one input is called."""
+        return ("signal", "image", "volume")[self.dims - 1]
 
 
 class Survey(NamedTuple):
@@ -102,7 +108,11 @@ class RawSplit:
         raise NotImplementedError
 
     def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
-        """The images in batches, as bytes or as float32 in 0..1."""
+        """The inputs in batches, as bytes for 0..1 or as float32."""
+        raise NotImplementedError
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        """Each input as it is in the source, channels first."""
         raise NotImplementedError
 
 
@@ -117,16 +127,13 @@ class ArraySplit(RawSplit):
 
     Attributes:
         scale: The values of black and white, if the format settles them.
+        converted_by: The preprocessing that the values have been through already.
     """
 
     chunks: Callable[[], Iterator[np.ndarray]]
     options: ReadOptions
     scale: Range | None = None
-
-    @property
-    def hints(self) -> ReadOptions:
-        """The options, by the name under which the cache reads them."""
-        return self.options
+    converted_by: Preprocessing | None = None
 
     def __post_init__(self) -> None:
         if not self.scale:  # a format that settles the scale also settles the layout
@@ -135,7 +142,15 @@ class ArraySplit(RawSplit):
     def _batches(self) -> Iterator[np.ndarray]:
         for chunk in self.chunks():
             check_numeric(chunk.dtype, self.title)
-            yield channels_first(chunk, self.title, self.options.shape, self.options.channels_last)
+            known = self.options
+            yield arranged(chunk, self.title, known.dims, known.shape, known.channels_last)
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        for batch in self._batches():
+            if (before := self.converted_by) and before.dims == 1:
+                deviation, mean = np.c_[before.deviation or 1], np.c_[before.mean or 0]
+                batch = batch * deviation + mean
+            yield from batch
 
     @cached_property
     def _measured(self) -> tuple[Shape, Range]:
@@ -157,6 +172,16 @@ class ArraySplit(RawSplit):
         return Survey(shape, None if self.scale else seen)
 
     def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
+        if settings.dims == 2:
+            return self._converted_images(settings)
+        if settings == self.converted_by:
+            return self._batches()
+        if self.converted_by and settings.dims == 3:
+            settings = replace(settings, pixel_range=UNIT, per_scan=False)
+        each = enumerate(self.arrays())
+        return (convert(settings, values, False, self.where(i))[None] for i, values in each)
+
+    def _converted_images(self, settings: Preprocessing) -> Iterator[np.ndarray]:
         shape, seen = self._measured
         for batch in self._batches():
             scale = self.scale or range_for(
@@ -200,7 +225,7 @@ class PictureSplit(RawSplit):
             np.linspace(0, len(self) - 1, min(len(self), _SURVEYED)).round().astype(int).tolist()
         )
         headers = [self.header(index) for index in sample]
-        size = _typical_size(Counter((height, width) for height, width, _ in headers))
+        size = typical_size(Counter((height, width) for height, width, _ in headers))
         if any(deep for _, _, deep in headers):
             mark_used("pixel_range")
         all_deep = all(deep for _, _, deep in headers)
@@ -224,18 +249,20 @@ class PictureSplit(RawSplit):
         for index in range(len(self)):
             yield convert(settings, *self.pixels(index), self.where(index))[None]
 
+    def arrays(self) -> Iterator[np.ndarray]:
+        return (self.pixels(index)[0] for index in range(len(self)))
+
 
 def _has_colour(pixels: np.ndarray) -> bool:
     return len(pixels) > 1 and np.ptp(pixels, axis=0).max() > _TINT
 
 
-def _typical_size(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:
-    """The size of most images, or else the median height and width."""
+def typical_size(sizes: Counter[Shape]) -> Shape:
+    """The size of most inputs, or else the median of each side."""
     size, count = sizes.most_common(1)[0]
     if 2 * count > sizes.total():
         return size
-    height, width = np.median(list(sizes.elements()), axis=0)
-    return int(height), int(width)
+    return tuple(map(int, np.median(list(sizes.elements()), axis=0)))
 
 
 def index_name(index: int) -> str:

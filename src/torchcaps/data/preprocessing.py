@@ -19,6 +19,7 @@ from torchcaps.data.pixels import (
     Shape,
     as_array,
     as_unit,
+    channels_first,
     check_numeric,
     extremes,
     image_pixels,
@@ -106,14 +107,7 @@ class Preprocessing:
         signal is mirrored about its mean.
         """
         where = ("the signal", "the image", "the volume")[self.dims - 1]
-        if self.dims == 2:
-            pixels, is_8_bit = image_pixels(image, where, self.shape)
-        else:
-            array = as_array(image, where)
-            check_numeric(array.dtype, where)
-            limits.check_values(where, array.shape, self.dims)
-            arrange = signals.as_signals if self.dims == 1 else volumes.as_volumes
-            pixels, is_8_bit = arrange(array[None], where, self.shape[0])[0], False
+        pixels, is_8_bit = input_values(image, where, self.dims, self.shape)
         return torch.from_numpy(as_unit(convert(self, pixels, is_8_bit, where, invert)))
 
     def _looks_adrift(self, image: torch.Tensor) -> bool:
@@ -162,6 +156,28 @@ def _are_numbers(values: object, count: int, kind: type) -> bool:
         and len(values) == count
         and all(isinstance(value, kind) for value in values)
     )
+
+
+def arranged(
+    batch: np.ndarray, where: object, dims: int, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    """View a batch of signals, images or volumes with its channels first."""
+    if dims == 2:
+        return channels_first(batch, where, expected, last)
+    arrange = signals.as_signals if dims == 1 else volumes.as_volumes
+    return arrange(batch, where, expected[0] if expected else None, last)
+
+
+def input_values(
+    given: Any, where: object, dims: int, expected: Shape | None, last: bool | None = None
+) -> tuple[np.ndarray, bool]:
+    """One input with its channels first, and whether it is an 8-bit picture."""
+    if dims == 2:
+        return image_pixels(given, where, expected, last)
+    array = as_array(given, where)
+    check_numeric(array.dtype, where)
+    limits.check_values(where, array.shape, dims)
+    return arranged(array[None], where, dims, expected, last)[0], False
 
 
 def convert(

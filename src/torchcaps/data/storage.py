@@ -110,8 +110,8 @@ def _open_cached(path: Path, part: RawSplit, settings: Preprocessing) -> Spool |
 
 def _cache_path(part: RawSplit, settings: Preprocessing) -> Path:
     """A name in two halves: what is converted and how, then the state of its files."""
-    hints = part.hints if isinstance(part, ArraySplit) else None
-    layout = hints and (hints.channels_last, hints.label_column)
+    options = part.options if isinstance(part, ArraySplit) else None
+    layout = options and (options.channels_last, options.label_column)
     is_light = settings.fit == "content" and settings.background == "light"
     what = (str(Path(part.title).absolute()), replace(settings, background=None), is_light)
     state = hashlib.sha256(ascii((_CACHE_VERSION, PIL.__version__, layout)).encode())

@@ -37,7 +37,8 @@ class InitialWeights:
     def load_data(self, source: Any, options: Mapping[str, Any]) -> Data:
         """The new data, with its own classes and pixel range, in the shape that the run takes."""
         before = self.run.preprocessing
-        data = load_data(source, **{"image_size": before.shape[1:], "fit": before.fit, **options})
+        fixed = {"dims": before.dims, "image_size": before.shape[1:], "fit": before.fit}
+        data = load_data(source, **{**fixed, **options})
         if data.preprocessing.shape[1:] != before.shape[1:]:
             raise TorchcapsError(
                 f"{self.run.path} takes images of {format_size(before.shape[1:])}: "

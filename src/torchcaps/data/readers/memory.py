@@ -24,7 +24,8 @@ from torchcaps.data.parts import (
     index_name,
     rows_per_chunk,
 )
-from torchcaps.data.pixels import UNIT, as_array, image_pixels
+from torchcaps.data.pixels import UNIT, as_array
+from torchcaps.data.preprocessing import input_values
 from torchcaps.data.splits import Data, Split
 from torchcaps.data.spool import Spool
 from torchcaps.data.summary import mark_used, note
@@ -39,9 +40,9 @@ def read_pair(images: Any, answers: Any, title: str, options: ReadOptions) -> Ra
     if isinstance(images, list | tuple):
         check_counts(title, len(images), len(answers))
         return _read_items(zip(images, answers, strict=True), len(images), title, options)
-    note("Images and labels from arrays.")
+    note(f"{options.kind.title()}s and labels from arrays.")
     array = as_array(images, title)
-    limits.check_array(title, array.shape, array.itemsize, streamed=True)
+    limits.check_array(title, array.shape, array.itemsize, streamed=True, dims=options.dims)
     found = _labels(answers, title)
     check_counts(title, len(array), len(found.values))
     return ArraySplit(title, found, index_name, [], partial(array_chunks, array), options)
@@ -98,7 +99,7 @@ def _read_items(
     options: ReadOptions,
     groups: np.ndarray | None = None,
 ) -> RawSplit:
-    note("Images and labels from Python objects, each read once.")
+    note(f"{options.kind.title()}s and labels from Python objects, each read once.")
     spool, answers, files, are_8_bit, rows, unreadable = Spool(), [], {}, [], [], []
     with ProgressBar(f"Reading {title}", count) as bar:
         for index, item in enumerate(items):
@@ -111,12 +112,14 @@ def _read_items(
             if isinstance(image, str | os.PathLike):
                 files[index] = str(image)
                 try:
-                    pixels, is_8_bit = image_pixels(Path(image), where)
+                    pixels, is_8_bit = input_values(Path(image), where, options.dims, options.shape)
                 except TorchcapsError as error:
                     unreadable.append(str(error))
                     continue
             else:
-                pixels, is_8_bit = image_pixels(image, where, options.shape, options.channels_last)
+                pixels, is_8_bit = input_values(
+                    image, where, options.dims, options.shape, options.channels_last
+                )
                 if not isinstance(image, Image.Image):
                     mark_used("channels_last")
             rows.append(index)
@@ -151,5 +154,5 @@ def read_split(split: Split, data: Data, options: ReadOptions) -> RawSplit:
 
     found = labels.Labels(split.labels.numpy(), data.class_names)
     layout = replace(options, channels_last=False)
-    raw = ArraySplit(data.source, found, split.name, [], chunks, layout, UNIT)
+    raw = ArraySplit(data.source, found, split.name, [], chunks, layout, UNIT, data.preprocessing)
     return replace(raw, draw=split._drawing(), groups=split.groups)

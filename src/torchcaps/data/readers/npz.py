@@ -31,7 +31,10 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, reading, warn
 
 # The likeliest name comes first.
-_IMAGE_WORDS = ("images", "image", "imgs", "img", "x", "data", "inputs", "features", "arr0")
+_IMAGE_WORDS = (
+    *("images", "image", "imgs", "img", "x", "data", "inputs", "features"),
+    *("signals", "signal", "series", "volumes", "volume", "scans", "arr0"),
+)
 _LABEL_WORDS = ("labels", "label", "y", "targets", "target", "arr1")
 _CLASS_WORDS = ("classnames", "labelnames", "targetnames", "classes")
 _GROUP_WORDS = ("groups", "group")
@@ -44,6 +47,7 @@ class _Array:
 
     path: Path
     member: str | None = None
+    dims: int = 2
 
     @property
     def key(self) -> str:
@@ -59,14 +63,14 @@ class _Array:
         """The file at its data, with the shape, whether it is column-major, and the type."""
         if self.member is None:
             with reading(self), self.path.open("rb") as file:
-                yield file, *_header(file, self, self.path.stat().st_size, streamed)
+                yield file, *_header(file, self, self.path.stat().st_size, streamed, self.dims)
             return
         with _archive(self.path) as archive, archive.open(self.member) as member:
             size = min(
                 archive.getinfo(self.member).file_size,
                 self.path.stat().st_size * limits.DEFLATE_RATIO,
             )
-            yield member, *_header(member, self, size, streamed)
+            yield member, *_header(member, self, size, streamed, self.dims)
 
     def chunks(self, *, streamed: bool = True) -> Iterator[np.ndarray]:
         with self.opened(streamed=streamed) as (file, shape, column_major, dtype):
@@ -90,7 +94,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _header(
-    file: IO[bytes], where: object, available: int, streamed: bool
+    file: IO[bytes], where: object, available: int, streamed: bool, dims: int
 ) -> tuple[tuple[int, ...], bool, np.dtype]:
     magic = file.read(8)
     if len(magic) < 8 or not magic.startswith(np.lib.format.MAGIC_PREFIX):
@@ -114,7 +118,9 @@ def _header(
         )
     if dtype.kind not in "buifUS" or not dtype.itemsize:
         raise TorchcapsError(f"{where} holds neither real numbers nor text, but {dtype}")
-    size = limits.check_array(where, shape, dtype.itemsize, streamed=streamed and not column_major)
+    size = limits.check_array(
+        where, shape, dtype.itemsize, streamed=streamed and not column_major, dims=dims
+    )
     if size > available:
         raise TorchcapsError(f"{where} is cut short: it declares {size:,} bytes of data")
     return shape, column_major, dtype
@@ -133,15 +139,15 @@ def _best(arrays: dict[str, _Array], names: Sequence[str]) -> _Array | None:
     return next((arrays[name] for name in names if name in arrays), None)
 
 
-def read(files: Sequence[Path]) -> RawSplits:
+def read(files: Sequence[Path], options: ReadOptions) -> RawSplits:
     """The arrays in some files, paired and split by their keys and else by the files' names."""
     arrays: list[_Array] = []
     for path in files:
         if suffix(path) == ".npy":
-            arrays.append(_Array(path))
+            arrays.append(_Array(path, None, options.dims))
             continue
         with _archive(path) as archive:
-            arrays += [_Array(path, name) for name in archive.namelist()]
+            arrays += [_Array(path, name, options.dims) for name in archive.namelist()]
     by_role: dict[str, dict[str, _Array]] = {}
     for array in arrays:
         split, role = _role(array.key)
@@ -162,7 +168,7 @@ def read(files: Sequence[Path]) -> RawSplits:
         if images and answers and (split or "train" not in by_role):
             splits[split or "train"] = partial(_read_pair, images, answers, classes, groups)
             used |= {images, answers, classes, groups}
-            note(f"Images from {images}, labels from {answers.key!r}.")
+            note(f"{options.kind.title()}s from {images}, labels from {answers.key!r}.")
         elif images and split == "test":
             warn(f"{images} has no labels, so there is no test split")
         elif split and (images or answers):

@@ -14,11 +14,12 @@ from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
-_BINARY: tuple[tuple[Callable[[Path], bool], Callable[[Sequence[Path]], RawSplits]], ...] = (
-    (idx.is_idx, idx.read_folder),
-    (cifar.is_batch, cifar.read),
+_Reader = Callable[[Sequence[Path], ReadOptions], RawSplits]
+_BINARY: tuple[tuple[Callable[[Path], bool], _Reader], ...] = (
+    (idx.is_idx, lambda files, _: idx.read_folder(files)),
+    (cifar.is_batch, lambda files, _: cifar.read(files)),
     (lambda path: suffix(path) in (".npz", ".npy"), npz.read),
-    (lambda path: suffix(path) == ".mat", mat.read),
+    (lambda path: suffix(path) == ".mat", lambda files, _: mat.read(files)),
 )
 _ADVICE = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".xz", ".bz2", ".7z", ".rar"), "unpack it first"),
@@ -41,7 +42,7 @@ def _read_file(path: Path, options: ReadOptions) -> RawSplits:
     if table.is_table(path) or ending == ".txt":
         return table.read_file(path, options)
     if ending == ".npz":
-        return npz.read([path])
+        return npz.read([path], options)
     if ending in (".mat", ".bin"):
         (reader,) = (mat if ending == ".mat" else cifar).read([path]).values()
         return {"train": reader}
@@ -88,7 +89,7 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
                 _warn_unused(
                     [*sheets, *inner], "only its " + (suffix(found[0]) or "IDX") + " files"
                 )
-                return reader(found)
+                return reader(found, options)
         if sheets:
             return table.read_folder(sheets, options)
 
