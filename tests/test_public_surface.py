@@ -172,6 +172,14 @@ SURFACE = {
         "trace_routing": "model images",
         "untrained": "model * seed=",
     },
+    "torchcaps.comparison": {
+        "Row": "model settings= name=",
+        "compare": (
+            "models data * out seeds= folds= seed= recipe= epochs= minutes= batch_size= "
+            "learning_rate= patience= settings= options= backbone= unfreeze= data_options= device= "
+            "precision= backend= checkpoint_seconds= progress="
+        ),
+    },
     "torchcaps.export": {
         "export_onnx": "run out",
     },
@@ -191,6 +199,13 @@ COMMANDS = {
     "evaluate": (
         "RUN --data --json --label-column --channels-last --channels-first --batch-size --device "
         "--precision"
+    ),
+    "compare": (
+        "--model --out --data --seeds --folds --seed --json --recipe --epochs --minutes "
+        "--batch-size --learning-rate --lr --patience --set --option --backbone --unfreeze --dims "
+        "--image-size --fit --pixel-range --channels-last --channels-first --label-column "
+        "--split-column --group-column --group-folders --skip-damaged --multi-label "
+        "--single-label --device --precision --backend --checkpoint-seconds --import"
     ),
     "predict": "RUN IMAGES --json --csv --capsules --invert --batch-size --device",
     "report": (

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _SUBMODULES = (
     "analysis",
     "checkpoint",
+    "comparison",
     "data",
     "export",
     "inference",

@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,30 @@ _SETTLED = (
 )
 
 
+class Fold(NamedTuple):
+    """The fold that a run holds out: the `number`, from 1, of so many `folds` of this `seed`."""
+
+    number: int
+    folds: int
+    seed: int
+
+    def of(self, data: Data) -> Data:
+        part = data.folds(self.folds, seed=self.seed)[self.number - 1]
+        return replace(part, source=self.title(data))
+
+    def title(self, data: Data) -> str:
+        return f"fold {self.number} of {self.folds} of {data.source}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedData(Data):
+    """Data that is read once for many runs, each of which still records how to read it again."""
+
+    origin: Any
+    options: Mapping[str, Any]
+    fold: Fold | None = None
+
+
 def describe_data(
     data: Data, source: Any, options: Mapping[str, Any], *, folder: Path, fingerprint: str
 ) -> tuple[dict[str, Any], Digests]:
@@ -50,6 +74,9 @@ def describe_data(
     """
     splits = {name: split for name in SPLITS if (split := getattr(data, name)) is not None}
     images = {name: image_digests(split) for name, split in splits.items()}
+    fold = None
+    if isinstance(source, TracedData):
+        source, options, fold = source.origin, source.options, source.fold
     given = {key: value for key, value in options.items() if value is not None}
     given.pop("preprocessing", None)
     # Loaded data still has the name of its source, but not the options that it was read with.
@@ -63,6 +90,7 @@ def describe_data(
         "options": None if is_loaded else json.loads(json.dumps(given, default=_plain)),
         "checksums": {name: f"{_checksum(splits[name], images[name]):016x}" for name in splits},
         "files": _file_stamp(source, data),
+        **({"fold": fold._asdict()} if fold else {}),
     }
     images.pop("test", None)
     groups = [group_digests(splits[name]) for name in images]
@@ -99,6 +127,7 @@ class KnownData:
             None if the data came already loaded.
         checksums: Of each split.
         stamp: See `_file_stamp`.
+        fold: The fold that the run held out, if it is one of a comparison.
     """
 
     typed: str
@@ -108,6 +137,11 @@ class KnownData:
     options: dict[str, Any] | None
     checksums: dict[str, int]
     stamp: str | None
+    fold: Fold | None
+
+    def as_divided(self, data: Data) -> Data:
+        """The source's data in the run's splits."""
+        return self.fold.of(data) if self.fold else data
 
     def is_at(self, source: Any, place: Any = None) -> bool:
         """Whether a source, as a user gives it, is this place; by default either of the run's."""
@@ -149,6 +183,7 @@ def read_known_data(run: Run) -> KnownData:
             options=options and {k: v for k, v in options.items() if _is_open(k, v)},
             checksums={name: int(text, 16) for name, text in table["checksums"].items()},
             stamp=table["files"],
+            fold=Fold(**table["fold"]) if "fold" in table else None,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise TorchcapsError(f"{run.path}: the record of its data is damaged ({error!r})") from None

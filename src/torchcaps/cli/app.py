@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter
 
 import torchcaps
+from torchcaps.cli.compare import compare
 from torchcaps.cli.evaluate import evaluate
 from torchcaps.cli.export import export
 from torchcaps.cli.info import info
@@ -21,7 +22,7 @@ from torchcaps.cli.train import train
 from torchcaps.errors import TorchcapsError
 from torchcaps.plugins import import_plugin
 
-_COMMANDS: Sequence[Callable[..., None]] = (train, evaluate, predict, report, export, info)
+_COMMANDS: Sequence[Callable[..., None]] = (train, evaluate, compare, predict, report, export, info)
 _IMPORTS = Annotated[
     tuple[str, ...],
     Parameter(

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +39,26 @@ def tell(message: object) -> None:
 def is_later_process() -> bool:
     """Whether torchrun started this process, and another one speaks for it."""
     return "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
+@contextmanager
+def stopping_politely(advice: str) -> Iterator[None]:
+    """Treats SIGTERM like Ctrl-C, and says after either how to go on."""
+
+    def terminate(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    former = signal.signal(signal.SIGTERM, terminate) if on_main_thread else None
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if not is_later_process():
+            tell(f"Stopped. {advice}")
+        raise
+    finally:
+        if former is not None:
+            signal.signal(signal.SIGTERM, former)
 
 
 class _Notices(logging.Handler):

@@ -21,13 +21,14 @@ def assignments(flag: str, given: Sequence[str], text_keys: Container[str] = ())
     return values
 
 
-def model_options(model: str | None, flag: str, given: Sequence[str]) -> dict[str, Any]:
-    """`assignments` for a model's options, of which one that is text may be `none` or `007`."""
+def model_options(models: Sequence[str | None], flag: str, given: Sequence[str]) -> dict[str, Any]:
+    """`assignments` for some models' options, of which one that is text may be `none` or `007`."""
     from torchcaps.models import list_models
     from torchcaps.models.registry import model_entry
 
-    kinds = model_entry(model).options if model and model in list_models() else {}
-    return assignments(flag, given, [name for name, kind in kinds.items() if is_text(kind)])
+    known = [model_entry(model).options for model in list_models() if model in models]
+    texts = [name for kinds in known for name, kind in kinds.items() if is_text(kind)]
+    return assignments(flag, given, texts)
 
 
 def _value(text: str) -> Any:

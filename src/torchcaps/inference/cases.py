@@ -106,7 +106,7 @@ def _of_run(run: Run, load: _Load, source: Any, given: dict[str, Any]) -> Cases:
         source = _own_source(run, known, partial(own, **recorded))
     elif not known.is_at(source):
         return _of_other_data(load, source, recorded, given, digests)
-    data, used = load(source, **recorded), recorded | given
+    data, used = known.as_divided(load(source, **recorded)), recorded | given
     differing = {key: value for key, value in given.items() if value != recorded.get(key)}
     if differing and known.options is not None:
         notice("Data: %s, but with %s, unlike in training.", data.source, _flags(differing))
@@ -128,7 +128,7 @@ def _own_source(run: Run, known: provenance.KnownData, load: _Load) -> Any:
     """Where the data was; or, if the run has moved, the very same data at the same way from it."""
     if known.beside not in (None, known.former):
         with suppress(TorchcapsError):  # It may be other data of the same name.
-            if not known.changed_splits(load(known.beside), known.beside):
+            if not known.changed_splits(known.as_divided(load(known.beside)), known.beside):
                 return known.beside
     if known.former is None:
         other = f", and {describe(known.beside)} holds other data" if known.beside else ""
@@ -137,7 +137,7 @@ def _own_source(run: Run, known: provenance.KnownData, load: _Load) -> Any:
             f"{_NAME_IT}"
         )
     if known.options is None:
-        data = load(known.former)
+        data = known.as_divided(load(known.former))
         changed = known.changed_splits(data, known.former)
         if "test" in changed or (changed and data.test is None):
             raise TorchcapsError(

@@ -56,7 +56,7 @@ def _reason_to_refuse(run: Run, request: Mapping[str, Any], fingerprint: str | N
     tables = ("request", "recipe", "data", "machine")
     if not all(isinstance(run.training.get(key), dict) for key in tables):
         return "has no training to resume"
-    if changes := _changes(run.training["request"], request):
+    if changes := describe_changes(run.training["request"], request):
         return f"resumes only with the command that started it, but {changes}"
     data = run.training["data"]
     if fingerprint not in (None, data.get("fingerprint")):
@@ -68,11 +68,11 @@ def _reason_to_refuse(run: Run, request: Mapping[str, Any], fingerprint: str | N
 
 
 def warn_of_other_machine(run: Run, machine: Mapping[str, Any]) -> None:
-    if changes := _changes(run.training["machine"], machine):
+    if changes := describe_changes(run.training["machine"], machine):
         warn(f"the weights may differ slightly from an uninterrupted run's: {changes}")
 
 
-def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+def describe_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     then, now = flattened(then), flattened(now)
 
     def shown(value: object) -> str:

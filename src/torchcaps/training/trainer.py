@@ -266,7 +266,7 @@ def _model_name(
 
 def _machine(processes: Processes, precision: str, backend: str) -> dict[str, Any]:
     """What the last bits of the weights depend on."""
-    _check_backend(backend, processes.device)
+    check_backend(backend, processes.device)
     return {
         "device": processes.device.type,
         "precision": choose_precision(precision, processes.device),
@@ -277,7 +277,7 @@ def _machine(processes: Processes, precision: str, backend: str) -> dict[str, An
     }
 
 
-def _check_backend(backend: str, device: torch.device) -> None:
+def check_backend(backend: str, device: torch.device) -> None:
     if backend not in BACKENDS:
         raise unknown("back end", backend, BACKENDS)
     if backend not in ("auto", "reference"):

@@ -1,0 +1,81 @@
+"""Which cases each training of a comparison learns from, and which it is scored on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchcaps.checkpoint.provenance import Fold, TracedData
+from torchcaps.data import Data, Split, load_data
+from torchcaps.errors import TorchcapsError
+from torchcaps.training.plan import check_trainable
+
+_PARTS = 5  # Data without a test split holds out one of these.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What every row is trained on once. `data.test` is these `rows` of the design's cases."""
+
+    seed: int
+    fold: int | None
+    data: Data
+    rows: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return f"seed-{self.seed}" + ("" if self.fold is None else f"-fold-{self.fold}")
+
+
+@dataclass(frozen=True)
+class Design:
+    """The trials of each seed, which together score every one of `cases` once."""
+
+    data: Data
+    cases: Split
+    seeds: list[int]
+    folds: int | None
+    trials: list[Trial]
+    remark: str | None
+
+    def fingerprint(self) -> str:
+        """Of all that is trained on or scored."""
+        scored = replace(self.data, train=None if self.folds else self.data.test, validation=None)
+        return self.data.fingerprint() + scored.fingerprint()
+
+
+def make_design(
+    source: Any, options: Mapping[str, Any], seeds: list[int], folds: int | None
+) -> Design:
+    """With folds, each seed draws its own. Otherwise all seeds are scored on the same cases."""
+    loaded = load_data(source, **options)
+    check_trainable(loaded)
+    whole = TracedData(**vars(loaded) | {"origin": source, "options": options})
+    if folds is not None:
+        trials = [trial for seed in seeds for trial in _folds(whole, folds, seed)]
+        cases = replace(whole, test=None).for_evaluation()[0]
+        unused = None if whole.test is None else "The data's own test split is in no fold."
+        return Design(whole, cases, seeds, folds, trials, unused)
+    data: Data = whole
+    remark = None
+    if whole.test is None:
+        try:
+            data = next(_folds(whole, _PARTS, seeds[0])).data
+        except TorchcapsError as error:
+            raise TorchcapsError(
+                f"{whole.source} has no test split, and a fifth cannot be held out ({error}): "
+                "give a test split, or a smaller number as --folds"
+            ) from error
+        remark = "The data has no test split, so a fifth is held out; --folds 5 scores all of it."
+    assert data.test is not None
+    trials = [Trial(seed, None, data, np.arange(len(data.test))) for seed in seeds]
+    return Design(whole, data.test, seeds, None, trials, remark)
+
+
+def _folds(whole: TracedData, count: int, seed: int) -> Iterator[Trial]:
+    parts = zip(whole.folds(count, seed=seed), whole.fold_indices(count, seed=seed), strict=True)
+    for number, (part, rows) in enumerate(parts, start=1):
+        assert isinstance(part, TracedData)
+        fold = Fold(number, count, seed)
+        yield Trial(seed, number, replace(part, fold=fold, source=fold.title(whole)), rows)

@@ -1,0 +1,74 @@
+"""A comparison's folder, and whether a command continues the comparison in it."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torchcaps import files
+from torchcaps.checkpoint import layout
+from torchcaps.comparison.results import Outcome
+from torchcaps.errors import TorchcapsError
+from torchcaps.training.resuming import describe_changes
+
+RECORD = "comparison.json"
+JSON, CSV, PAGE, CASES = "results.json", "results.csv", "results.html", "cases.csv"
+
+
+def read_record(folder: Path, request: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The record of this very comparison, or None for a folder where it can start."""
+    path = folder / RECORD
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise TorchcapsError(f"{folder} is a file, and a comparison needs a folder")
+    if not os.path.lexists(path):
+        for name in (JSON, CSV, PAGE, CASES, layout.RECORD):
+            if os.path.lexists(folder / name):
+                raise TorchcapsError(
+                    f"{folder} holds {name} but no comparison, and is left alone: "
+                    "choose another --out"
+                )
+        return None
+    try:
+        record = json.loads(files.read_text(path))
+    except json.JSONDecodeError as error:
+        raise TorchcapsError(f"{path} is damaged or cut short: {error}") from error
+    layout.check_version(path, record)
+    if not all(isinstance(record.get(key), dict) for key in ("request", "data", "rows")):
+        raise TorchcapsError(f"{path} is damaged: it is not the record of a comparison")
+    if changes := describe_changes(record["request"], request):
+        raise TorchcapsError(
+            f"{folder} holds another comparison: {changes}. Repeat its command to continue it, "
+            "or choose another --out"
+        )
+    return record
+
+
+def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcome]) -> list[Path]:
+    """Records the comparison, and returns the folder of each row's runs.
+
+    A row that was ever trained here with the same settings gets that folder again, and any other a
+    new one. So rows can be added, dropped or mended, and no result is taken for another's.
+    """
+    record = read_record(folder, request)
+    record = record or {"format_version": 1, "request": request, "data": {}, "rows": {}}
+    designs = {json.dumps(each.row.record["data"]): each.design for each in outcomes}
+    if record["data"] and not designs.keys() & record["data"].keys():
+        raise TorchcapsError(
+            f"{folder} holds a comparison whose rows all read the data at another image_size or "
+            "fit: keep one of them, or choose another --out"
+        )
+    for reading, design in designs.items():
+        if record["data"].setdefault(reading, found := design.fingerprint()) != found:
+            raise TorchcapsError(
+                f"{folder} holds a comparison on other data: its images, labels, groups or data "
+                f"options are not those of {design.data.source} now. Choose another --out"
+            )
+    rows, places = record["rows"], []
+    for row in (outcome.row for outcome in outcomes):
+        known = (name for name, recorded in rows.items() if recorded == row.record)
+        name = next(known, f"{len(rows) + 1}-{row.model}")
+        rows[name] = row.record
+        places.append(folder / name)
+    files.write_text(folder / RECORD, json.dumps(record, indent=2) + "\n")
+    return places
