@@ -250,4 +250,5 @@ def test_the_summary_names_unused_columns_of_a_table_of_pixels(tmp_path):
         "t.csv: 16 pixels a row, labels from 'label'.",
         "t.csv: columns not used: 'age'.",
         "t.csv: rows up to 1 are taken for a title.",
+        "Rows of 16 values are read as 4×4 images; if they are signals, give --dims 1.",
     )

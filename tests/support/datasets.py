@@ -14,6 +14,14 @@ def noise(count, *shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, *(shape or (8, 8))), np.uint8)
 
 
+def waves(count, *channels, length=40, seed=0):
+    """Noisy sines [count, *channels, length] with three decimals; odd ones are faster."""
+    rng = np.random.default_rng(seed)
+    cycles = (1 + 3 * (np.arange(count) % 2)).reshape(-1, *[1] * (len(channels) + 1))
+    phase = 2 * np.pi * (cycles * np.arange(length) / length + rng.random((count, *channels, 1)))
+    return (np.sin(phase) + rng.normal(0, 0.1, phase.shape)).round(3)
+
+
 def digits(count, split="train"):
     """Real digits as bytes [count,28,28], and their labels."""
     part = getattr(load_data("mnist-sample"), split)

@@ -29,8 +29,25 @@ def listed(causes: Sequence[str], limit: int = 20) -> str:
     return "; ".join(causes[:limit]) + more
 
 
-def _count(causes: Sequence[str]) -> str:
-    return "1 picture" if len(causes) == 1 else f"{len(causes):,} pictures"
+def _noun(raws: Sequence[RawSplit]) -> str:
+    return next((raw.noun for raw in raws if isinstance(raw, PictureSplit)), "picture")
+
+
+def _count(causes: Sequence[str], noun: str) -> str:
+    return f"1 {noun}" if len(causes) == 1 else f"{len(causes):,} {noun}s"
+
+
+def warn_skipped(causes: Sequence[str], noun: str) -> None:
+    """Name the files that were left out."""
+    warn(f"skipped {_count(causes, noun)} that cannot be read: {listed(causes)}")
+
+
+def unreadable(causes: Sequence[str], noun: str) -> TorchcapsError:
+    """The error for all these files at once."""
+    return TorchcapsError(
+        f"{_count(causes, noun)} cannot be read (skip_damaged goes on without such {noun}s): "
+        f"{listed(causes)}"
+    )
 
 
 def without_damaged(raws: Sequence[RawSplit]) -> list[RawSplit]:
@@ -41,24 +58,21 @@ def without_damaged(raws: Sequence[RawSplit]) -> list[RawSplit]:
         failures = _failures(raw)
         if len(failures) == len(raw):
             raise TorchcapsError(
-                f"{raw.title} has no sound picture: {listed([*failures.values()])}"
+                f"{raw.title} has no sound {_noun([raw])}: {listed([*failures.values()])}"
             )
         causes += [*raw.unreadable, *failures.values()]
         if failures and isinstance(raw, PictureSplit):
             raw = raw.subset([index for index in range(len(raw)) if index not in failures])
         sound.append(raw)
     if causes:
-        warn(f"skipped {_count(causes)} that cannot be read: {listed(causes)}")
+        warn_skipped(causes, _noun(raws))
     return sound
 
 
 def refuse_damaged(raws: Sequence[RawSplit]) -> None:
     """Name every picture of these splits that is missing or damaged, if there is one."""
     if causes := [cause for raw in raws for cause in (*raw.unreadable, *_failures(raw).values())]:
-        raise TorchcapsError(
-            f"{_count(causes)} cannot be read (skip_damaged goes on without such pictures): "
-            f"{listed(causes)}"
-        )
+        raise unreadable(causes, _noun(raws))
 
 
 @contextmanager

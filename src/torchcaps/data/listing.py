@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from torchcaps.data.pictures import has_image_suffix, is_image_file
+from torchcaps.data.kinds import NOUNS, dims_advice, is_input_file
+from torchcaps.data.pictures import has_image_suffix
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, reading, warn
 
@@ -40,9 +41,15 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
+def ucr_split(name: str) -> str | None:
+    """The split of a file that is named as in the UCR archive: `FreezerSmallTrain_TEST.tsv`."""
+    found = re.search(r"_(TRAIN|TEST)\.(tsv|txt|csv)(\.gz)?$", name)
+    return found[1].casefold() if found else None
+
+
 def split_mentioned(name: str) -> str | None:
     """The split that a name such as `mnist_test.csv` mentions; the first, if there are several."""
-    return next(filter(None, map(split_named, words(name))), None)
+    return ucr_split(name) or next(filter(None, map(split_named, words(name))), None)
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
@@ -96,18 +103,24 @@ def _walk(folder: Path, hidden: list[Path], above: tuple[Path, ...] = ()) -> Ite
         yield from _walk(inner, hidden, (*above, real))
 
 
-def images_under(folder: Path, left_out: list[Path]) -> list[Path]:
-    """The pictures under a folder; its other files are added to `left_out`."""
+def images_under(folder: Path, left_out: list[Path], dims: int = 2) -> list[Path]:
+    """The inputs under a folder; its other files are added to `left_out`."""
     images: list[Path] = []
     for path in _walk(folder, left_out):
-        (images if is_image_file(path) else left_out).append(path)
+        (images if is_input_file(path, dims) else left_out).append(path)
     return images
 
 
-def warn_not_images(left_out: list[Path]) -> None:
+def plural(dims: int) -> str:
+    """What files with so many axes hold."""
+    return "images" if dims == 2 else f"{NOUNS[dims]}s"
+
+
+def warn_not_images(left_out: list[Path], dims: int) -> None:
     """Name the files that were passed over."""
     if left_out:
-        warn(f"left out, as they are hidden, broken links or not images: {format_list(left_out)}")
+        names = format_list(left_out)
+        warn(f"left out, as they are hidden, broken links or not {plural(dims)}: {names}")
 
 
 def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -127,6 +140,13 @@ def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
         ...     [path.name for path in find_images([folder])]
         ['2.JPG', '10.png']
     """
+    return find_inputs(paths, 2)
+
+
+def find_inputs(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], dims: int
+) -> list[Path]:
+    """`find_images` for any number of axes."""
     found: list[Path] = []
     left_out: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
@@ -135,9 +155,9 @@ def find_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
             is_folder, exists = path.is_dir(), path.exists()
         if not exists:
             raise TorchcapsError(f"{path} does not exist")
-        images = images_under(path, left_out) if is_folder else [path]
+        images = images_under(path, left_out, dims) if is_folder else [path]
         if not images:
-            raise TorchcapsError(f"{path} has no images in it")
+            raise TorchcapsError(f"{path} has no {plural(dims)} in it{dims_advice(left_out, dims)}")
         found += images
-    warn_not_images(left_out)
+    warn_not_images(left_out, dims)
     return found

@@ -106,6 +106,12 @@ def _shown(pydicom: Any, dataset: Any, values: np.ndarray) -> np.ndarray:
     return rescaled.astype(np.int32 if slope % 1 == intercept % 1 == 0 else np.float32)
 
 
+def nifti_shape(path: Path) -> tuple[int, ...]:
+    """The shape that a NIfTI file declares."""
+    with _library("nibabel", "NIfTI", path) as nibabel:
+        return tuple(map(int, nibabel.load(path).shape))
+
+
 def read_nifti(path: Path) -> np.ndarray:
     """A NIfTI file as [C,D,H,W]: axial slices from the feet up, seen from above, face at the top.
 

@@ -22,7 +22,7 @@ from torchcaps.data.pixels import (
     rescale,
 )
 from torchcaps.data.preprocessing import Preprocessing, arranged, convert
-from torchcaps.data.summary import mark_used
+from torchcaps.data.summary import mark_used, note
 from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
 
@@ -37,6 +37,7 @@ class ReadOptions:
 
     Attributes:
         from_run: Whether a run recorded these, perhaps for other data, so that some may not apply.
+        labelled: Whether labels are needed; for predicting they are not.
     """
 
     shape: Shape | None = None
@@ -49,6 +50,7 @@ class ReadOptions:
     multi_label: bool | None = None
     class_names: tuple[str, ...] | None = None
     from_run: bool = False
+    labelled: bool = True
 
     @property
     def kind(self) -> str:
@@ -169,6 +171,7 @@ class ArraySplit(RawSplit):
         shape, seen = self._measured
         if not self.scale:
             mark_used("pixel_range")
+            _note_other_reading(next(self.chunks()).shape[1:], shape, self.options)
         return Survey(shape, None if self.scale else seen)
 
     def converted(self, settings: Preprocessing) -> Iterator[np.ndarray]:
@@ -197,15 +200,17 @@ class ArraySplit(RawSplit):
 
 @dataclass
 class PictureSplit(RawSplit):
-    """Images that are read one at a time and may differ in size and depth.
+    """Inputs that are read one at a time and may differ in size and depth.
 
     Attributes:
         pixels: An image as [C,H,W], and whether it is an 8-bit picture.
         header: Its height and width, and whether it is anything but an 8-bit picture.
+        noun: What one of them is called in messages.
     """
 
     pixels: Callable[[int], tuple[np.ndarray, bool]]
     header: Callable[[int], tuple[int, int, bool]]
+    noun: str = "picture"
 
     def subset(self, rows: Sequence[int]) -> "PictureSplit":
         """Only these pictures."""
@@ -251,6 +256,18 @@ class PictureSplit(RawSplit):
 
     def arrays(self) -> Iterator[np.ndarray]:
         return (self.pixels(index)[0] for index in range(len(self)))
+
+
+def _note_other_reading(stored: Shape, image: Shape, options: ReadOptions) -> None:
+    """Say so if arrays that pass as images may well be signals or volumes."""
+    channels, height, width = image
+    if len(stored) == 1 and options.shape is None:
+        read = f"Rows of {stored[0]:,} values are read as {height}×{width} images"
+        note(f"{read}; if they are signals, give --dims 1.")
+    elif len(stored) == 2 and max(stored) >= 8 * min(stored):
+        note(f"Arrays of {height}×{width} are read as images; if they are signals, give --dims 1.")
+    elif channels > 4 and options.channels_last is None:
+        note(f"The images have {channels} channels; if these are slices, give --dims 3.")
 
 
 def _has_colour(pixels: np.ndarray) -> bool:

@@ -50,7 +50,10 @@ def channels_first(
     if len(shape) == 2:
         return batch[:, None]
     if len(shape) != 3:
-        raise TorchcapsError(f"{where}: an image needs 2 or 3 dimensions, but has shape {shape}")
+        raise TorchcapsError(
+            f"{where}: an image needs 2 or 3 dimensions, but has shape {shape}; "
+            "volumes are read with --dims 3 (dims=3)"
+        )
     if last is None:
         last = _has_channels_last(shape, where, expected)
     return batch.transpose(0, 3, 1, 2) if last else batch
@@ -70,14 +73,12 @@ def _has_channels_last(shape: tuple[int, ...], where: object, expected: Shape | 
             return says_last
     raise TorchcapsError(
         f"{where}: images of shape {shape} could have their channels first or last; "
-        "say which with channels_last"
+        "say which with channels_last, or if they are volumes, give --dims 3 (dims=3)"
     )
 
 
-def _unflatten(
-    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
-) -> np.ndarray:
-    count, size = batch.shape
+def image_sides(size: int, where: object, expected: Shape | None) -> tuple[int, int]:
+    """The height and width of an image whose values fill a row."""
     side, colour_side = math.isqrt(size), math.isqrt(size // 3)
     if expected and size in (math.prod(expected), math.prod(expected[1:])):
         height, width = expected[1:]
@@ -88,13 +89,23 @@ def _unflatten(
     else:
         raise TorchcapsError(
             f"{where}: rows of {size} pixels are not square images; give their height and width "
-            "with image_size, or remove any column that is neither a pixel nor the label"
+            "with image_size, or remove any column that is neither a pixel nor the label; "
+            "if they are signals, give --dims 1 (dims=1)"
         )
+    return height, width
+
+
+def _unflatten(
+    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    count, size = batch.shape
+    height, width = image_sides(size, where, expected)
     channels = size // (height * width)
     if channels > 1 and last is None:
         raise TorchcapsError(
             f"{where}: rows of {size} values could hold {channels} channels of {height}×{width} "
-            "one after another, or pixel by pixel; say which with channels_last"
+            "one after another, or pixel by pixel; say which with channels_last, "
+            "or if they are signals, give --dims 1 (dims=1)"
         )
     if last:
         return batch.reshape(count, height, width, channels).transpose(0, 3, 1, 2)

@@ -1,9 +1,11 @@
 """How data becomes a model's input: decided once from the training set, saved with the run."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -174,6 +176,10 @@ def input_values(
     """One input with its channels first, and whether it is an 8-bit picture."""
     if dims == 2:
         return image_pixels(given, where, expected, last)
+    if isinstance(given, os.PathLike):
+        from torchcaps.data.readers.single import FileReader  # the readers import this module
+
+        return FileReader(dims, expected, last)(Path(given))
     array = as_array(given, where)
     check_numeric(array.dtype, where)
     limits.check_values(where, array.shape, dims)

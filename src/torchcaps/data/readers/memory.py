@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from torchcaps.data import labels, limits
 from torchcaps.data.damage import listed
+from torchcaps.data.kinds import NOUNS
 from torchcaps.data.parts import (
     ArraySplit,
     PictureSplit,
@@ -142,6 +143,7 @@ def _read_items(
         header=lambda index: (spool.shape(index)[1], spool.shape(index)[2], not are_8_bit[index]),
         groups=None if groups is None else groups[rows],
         unreadable=unreadable,
+        noun=NOUNS[options.dims],
     )
 
 

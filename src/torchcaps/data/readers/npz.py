@@ -42,7 +42,7 @@ _MAX_HEADER_BYTES = 10_000
 
 
 @dataclass(frozen=True)
-class _Array:
+class StoredArray:
     """An `.npy` file, or a member of an `.npz` file."""
 
     path: Path
@@ -51,6 +51,7 @@ class _Array:
 
     @property
     def key(self) -> str:
+        """The array's name."""
         return Path(self.member or self.path).stem
 
     def __str__(self) -> str:
@@ -73,6 +74,7 @@ class _Array:
             yield member, *_header(member, self, size, streamed, self.dims)
 
     def chunks(self, *, streamed: bool = True) -> Iterator[np.ndarray]:
+        """The rows in batches."""
         with self.opened(streamed=streamed) as (file, shape, column_major, dtype):
             if column_major:
                 columns = list(stream_chunks(file, shape[::-1], dtype, self))
@@ -80,7 +82,13 @@ class _Array:
             else:
                 yield from stream_chunks(file, shape, dtype, self)
 
+    def shape(self) -> tuple[int, ...]:
+        """As the header declares it."""
+        with self.opened(streamed=True) as (_, shape, _, _):
+            return shape
+
     def whole(self) -> np.ndarray:
+        """All of the array."""
         return np.concatenate(list(self.chunks(streamed=False)))
 
 
@@ -135,20 +143,45 @@ def _role(key: str) -> tuple[str | None, str]:
     return split_mentioned(spaced), "".join(rest)
 
 
-def _best(arrays: dict[str, _Array], names: Sequence[str]) -> _Array | None:
+def _best(arrays: dict[str, StoredArray], names: Sequence[str]) -> StoredArray | None:
     return next((arrays[name] for name in names if name in arrays), None)
+
+
+def is_label_array(path: Path) -> bool:
+    """Whether a file is named like the labels that go with another array."""
+    return suffix(path) == ".npy" and _role(path.stem)[1] in _LABEL_WORDS
+
+
+def to_predict(path: Path, dims: int) -> list[StoredArray]:
+    """An NPZ file's inputs: those of its test split, if it has one."""
+    with _archive(path) as archive:
+        arrays = [StoredArray(path, name, dims) for name in archive.namelist()]
+    by_split: dict[str | None, dict[str, StoredArray]] = {}
+    for array in arrays:
+        split, role = _role(array.key)
+        by_split.setdefault(split, {})[role] = array
+    found = {s: best for s, roles in by_split.items() if (best := _best(roles, _IMAGE_WORDS))}
+    chosen = [found["test"]] if "test" in found else list(found.values())
+    if not chosen and len(arrays) != 1:
+        raise TorchcapsError(
+            f"{path}: expected an array named x, images or like x_test; "
+            f"found {format_list([array.key for array in arrays], 12) or 'none'}"
+        )
+    if len(chosen) < len(found):
+        note(f"Of {path}, only {chosen[0].key!r} is read.")
+    return chosen or arrays
 
 
 def read(files: Sequence[Path], options: ReadOptions) -> RawSplits:
     """The arrays in some files, paired and split by their keys and else by the files' names."""
-    arrays: list[_Array] = []
+    arrays: list[StoredArray] = []
     for path in files:
         if suffix(path) == ".npy":
-            arrays.append(_Array(path, None, options.dims))
+            arrays.append(StoredArray(path, None, options.dims))
             continue
         with _archive(path) as archive:
-            arrays += [_Array(path, name, options.dims) for name in archive.namelist()]
-    by_role: dict[str, dict[str, _Array]] = {}
+            arrays += [StoredArray(path, name, options.dims) for name in archive.namelist()]
+    by_role: dict[str, dict[str, StoredArray]] = {}
     for array in arrays:
         split, role = _role(array.key)
         split = split or (split_mentioned(array.path.name) if len(files) > 1 else None)
@@ -157,7 +190,7 @@ def read(files: Sequence[Path], options: ReadOptions) -> RawSplits:
             raise TorchcapsError(f"{other} and {array} compete for one split; name one file")
 
     splits: RawSplits = {}
-    used: set[_Array | None] = set()
+    used: set[StoredArray | None] = set()
     for split, roles in by_role.items():
         images, answers = _best(roles, _IMAGE_WORDS), _best(roles, _LABEL_WORDS)
         shared = by_role.get("", {})
@@ -185,10 +218,10 @@ def read(files: Sequence[Path], options: ReadOptions) -> RawSplits:
 
 
 def _read_pair(
-    images: _Array,
-    answers: _Array,
-    classes: _Array | None,
-    groups: _Array | None,
+    images: StoredArray,
+    answers: StoredArray,
+    classes: StoredArray | None,
+    groups: StoredArray | None,
     options: ReadOptions,
 ) -> RawSplit:
     with images.opened(streamed=True) as (_, shape, _, dtype):

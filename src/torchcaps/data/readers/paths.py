@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from torchcaps.data.kinds import NOUNS, dims_advice, has_input_suffix, is_input_file
 from torchcaps.data.labels import clean_name
 from torchcaps.data.listing import dead_ends, entries, split_mentioned, split_named
 from torchcaps.data.parts import RawSplits, ReadOptions
-from torchcaps.data.pictures import has_image_suffix, is_image_file
 from torchcaps.data.readers import cifar, folders, idx, layout, mat, npz, table
 from torchcaps.data.readers.files import add_split, by_split, suffix
 from torchcaps.data.summary import note
@@ -50,8 +50,8 @@ def _read_file(path: Path, options: ReadOptions) -> RawSplits:
         return idx.read_file(path, entries(path.parent)[1])
     if ending == ".npy":
         raise TorchcapsError(f"{path} is one array; name a folder that has x.npy and y.npy")
-    if is_image_file(path):
-        raise TorchcapsError(f"{path} is one picture without a label; expected {_EXPECTED}")
+    if dims := next((n for n in (options.dims, 2, 3) if is_input_file(path, n)), None):
+        raise TorchcapsError(f"{path} is one {NOUNS[dims]} without a label; expected {_EXPECTED}")
     raise TorchcapsError(f"{path} cannot be used: {_advice([path]) or f'expected {_EXPECTED}'}")
 
 
@@ -66,9 +66,10 @@ def _advice(files: Sequence[Path]) -> str:
 
 def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     inner, files = entries(root)
+    dims = options.dims
     if depth > _MAX_WRAPPERS:
         raise TorchcapsError(f"{root} is nested too deeply; is it a link to a folder above it?")
-    if lost := [path for path in dead_ends(files) if not has_image_suffix(path.name)]:
+    if lost := [path for path in dead_ends(files) if not has_input_suffix(path.name, dims)]:
         warn(f"left out, because they are links that cannot be followed: {format_list(lost)}")
         files = [file for file in files if file not in lost]
     has_pictures = partial(layout.has_pictures, options=options)
@@ -78,14 +79,14 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     has_classes = not splits and sum(map(has_pictures, others[:4] + named)) >= 2
     has_classes &= not all(split_named(folder.name) for folder in inner)
 
-    sheets = list(filter(table.is_table, files))
+    sheets = table.tables_among(files, options)
     if chosen := table.labelling(sheets, options, [*splits, *others]):
         return _read_tables(chosen, sheets, splits, named, options, depth)
     if splits and layout.are_classes(splits, inner, options):
         splits, has_classes = [], True
     if not has_classes and not splits:
         for recognise, reader in _BINARY:
-            if found := list(filter(recognise, files)):
+            if (found := list(filter(recognise, files))) and not _are_inputs(found, dims):
                 _warn_unused(
                     [*sheets, *inner], "only its " + (suffix(found[0]) or "IDX") + " files"
                 )
@@ -93,7 +94,9 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
         if sheets:
             return table.read_folder(sheets, options)
 
-    loose = [f for f in files if f in sheets or is_image_file(f) or any(r(f) for r, _ in _BINARY)]
+    loose = [
+        f for f in files if f in sheets or is_input_file(f, dims) or any(r(f) for r, _ in _BINARY)
+    ]
     if splits:
         _warn_unused([*loose, *(f for f in inner if f not in splits)], "only its labelled splits")
         readers: RawSplits = {}
@@ -101,10 +104,13 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
             add_split(readers, split, _read_folder(folder, options, depth + 1), folder)
         return readers
     if not inner or all(split_named(folder.name) for folder in inner):
-        is_empty = not inner and not any(map(is_image_file, files))
-        cause = "has no data" if is_empty else "has pictures but no labels"
-        raise TorchcapsError(f"{root} {cause}: {_advice(files) or f'expected {_EXPECTED}'}")
-    if listing := list(filter(table.lists_pictures, sheets)):
+        is_empty = not inner and not any(is_input_file(file, dims) for file in files)
+        cause = "has no data" if is_empty else f"has {NOUNS[dims]}s but no labels"
+        advice = (
+            _advice(files) or f"expected {_EXPECTED}{dims_advice(files, dims) if is_empty else ''}"
+        )
+        raise TorchcapsError(f"{root} {cause}: {advice}")
+    if listing := [path for path in sheets if table.lists_pictures(path, options)]:
         warn(
             f"of {root}, the folders {format_list([folder.name for folder in inner])} are read; "
             f"to take the labels from {listing[0].name!r} instead, give label_column"
@@ -116,6 +122,12 @@ def _read_folder(root: Path, options: ReadOptions, depth: int) -> RawSplits:
     return {"train": partial(folders.read, root, inner)}
 
 
+def _are_inputs(files: Sequence[Path], dims: int) -> bool:
+    """Whether these are many recordings or volumes, and not the arrays of a set."""
+    are_alike = len(files) > 3 and all(has_input_suffix(file.name, dims) for file in files)
+    return are_alike and not any(map(npz.is_label_array, files))
+
+
 def _read_tables(
     chosen: Sequence[Path],
     sheets: Sequence[Path],
@@ -125,7 +137,8 @@ def _read_tables(
     depth: int,
 ) -> RawSplits:
     """A folder's tables, and the labelled folders of any splits that the tables lack."""
-    table.note_unused([path for path in sheets if path not in chosen])
+    if options.dims != 1:  # there, the other tables are the recordings
+        table.note_unused([path for path in sheets if path not in chosen])
     covered = {split_mentioned(path.name) or "train" for path in chosen}
     lacking = [folder for folder in labelled if split_mentioned(folder.name) not in covered]
     if "train" in covered:  # its rows may lead into any folder that has no table of its own

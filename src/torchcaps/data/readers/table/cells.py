@@ -26,10 +26,10 @@ _MARKS = {
 
 def mark(cell: str) -> bool | None:
     """Whether a cell of a class's own column says yes or no; None if it says neither."""
-    return _MARKS.get(_whole(cell.strip()).casefold())
+    return _MARKS.get(whole(cell.strip()).casefold())
 
 
-def _whole(name: str) -> str:
+def whole(name: str) -> str:
     """`3` for the `3.0` of pandas and the `3.000e+00` of NumPy; any other name as it is."""
     digits = unicodedata.normalize("NFKC", name) if name.isdecimal() else name
     if re.fullmatch(r"-?[0-9]+,00+", digits):
@@ -42,7 +42,7 @@ def _whole(name: str) -> str:
 
 def read_groups(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
     """The name of each image's group."""
-    names = {text: _whole(labels.clean_name(text)) for text in dict.fromkeys(cells)}
+    names = {text: whole(labels.clean_name(text)) for text in dict.fromkeys(cells)}
     for text, name in names.items():
         if not name or _FAILED.fullmatch(name):
             raise TorchcapsError(f"{where(cells.index(text))} has no group")
@@ -84,7 +84,7 @@ def read_labels(
     """
     first_use = {text: i for i in reversed(range(len(cells))) for text in cells[i]}
     uses = Counter(text for texts in cells for text in texts)
-    tidy = {text: _whole(labels.clean_name(text)) for text in uses}
+    tidy = {text: whole(labels.clean_name(text)) for text in uses}
     words = [name for name in tidy.values() if re.search(r"[^-0-9.,;|\s]", name)]
     for text, name in tidy.items():
         if _FAILED.fullmatch(name) or "\n" in name or "\r" in name:
@@ -106,12 +106,12 @@ def read_labels(
     distinct = [name for name in dict.fromkeys(tidy.values()) if name and name not in literals]
     written = _lists(distinct, heading, options, where(0)) | literals
     lists = {
-        text: [_whole(labels.clean_name(piece)) for piece in pieces if piece.strip()]
+        text: [whole(labels.clean_name(piece)) for piece in pieces if piece.strip()]
         for text, pieces in written.items()
     }
     whole_cells = [(text, name) for text, name in tidy.items() if lists.get(name) == [name]]
     listed = [piece for text, pieces in written.items() if pieces != [text] for piece in pieces]
-    spellings = [*whole_cells, *((piece, _whole(labels.clean_name(piece))) for piece in listed)]
+    spellings = [*whole_cells, *((piece, whole(labels.clean_name(piece))) for piece in listed)]
     labels.report_merged(spellings, f"{where(0)} and below")
     sets = [
         list(dict.fromkeys(name for text in texts for name in lists.get(tidy[text], ())))
@@ -168,7 +168,7 @@ def _lists(
 
 def _recombine(lists: dict[str, list[str]]) -> bool:
     """Whether some piece turns up in different cells, as the members of lists do."""
-    uses = Counter(name for names in lists.values() for name in set(map(_whole, names)))
+    uses = Counter(name for names in lists.values() for name in set(map(whole, names)))
     return max(uses.values(), default=0) > 1
 
 
@@ -179,6 +179,6 @@ def _known_names(text: str, classes: set[str]) -> list[str]:
         text = text[1:-1]
     for separators in (";|", ",", r"\s"):
         pieces = _split(text, separators)
-        if pieces != [text] and (separators == ";|" or classes.intersection(map(_whole, pieces))):
+        if pieces != [text] and (separators == ";|" or classes.intersection(map(whole, pieces))):
             return pieces
     return [text]

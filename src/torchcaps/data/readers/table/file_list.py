@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import damage, labels
+from torchcaps.data.kinds import NOUNS
 from torchcaps.data.listing import split_mentioned
 from torchcaps.data.parts import RawSplit, ReadOptions
-from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers.folders import picture_files
 from torchcaps.data.readers.table.cells import mark, read_groups, read_labels
 from torchcaps.data.readers.table.locating import Locator, MissingPictureError
@@ -18,7 +18,9 @@ from torchcaps.data.readers.table.sheet import Row, Sheet, is_index_heading, sim
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 
-_FILE_HEADING = re.compile(r"(image|img|picture|photo)?(file)?(name|path|id)?s?")
+_FILE_HEADING = re.compile(
+    r"(image|img|picture|photo|scan|volume|record|recording)?(file)?(name|path|id)?s?"
+)
 _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")
 
 
@@ -28,7 +30,7 @@ def file_column(sheet: Sheet) -> int | None:
     headings = [simplified(heading) for heading in sheet.headings]
     named = [c for c, text in enumerate(headings) if text and _FILE_HEADING.fullmatch(text)]
     ending = [
-        c for c in columns if 2 * sum(map(has_image_suffix, sheet.values(c))) >= len(sheet.sample)
+        c for c in columns if 2 * sum(map(sheet.names_file, sheet.values(c))) >= len(sheet.sample)
     ]
     found = [column for column in ending if column in named] or ending
     found = found or [column for column in named if headings[column] != "id"] or named
@@ -62,12 +64,13 @@ class FileList:
     """Which columns of a table name the pictures and hold their labels."""
 
     def __init__(self, sheet: Sheet, files: int) -> None:
-        self._sheet, self._files, self._locator = sheet, files, Locator(sheet.path)
+        self._sheet, self._files = sheet, files
+        self._locator = Locator(sheet.path, sheet.dims)
         self.label_columns, self._are_classes = _label_columns(sheet, files)
 
     def describe(self) -> None:
         """Add the columns to the summary."""
-        pictures = f"pictures from {self._sheet.column_name(self._files)!r}"
+        pictures = f"{NOUNS[self._sheet.dims]}s from {self._sheet.column_name(self._files)!r}"
         self._sheet.describe(pictures, [self._files], self.label_columns)
 
     def read(self, split: str, options: ReadOptions) -> RawSplit:
@@ -111,7 +114,7 @@ class FileList:
             texts = [[cells[c] for _, cells in rows for c in columns] for rows in pictures]
             found = read_labels(texts, simplified(names[0]), options, where)
         files = [rows[0][1][self._files].strip() for rows in pictures]
-        raw = picture_files(sheet.title(split), found, list(listed), files)
+        raw = picture_files(sheet.title(split), found, list(listed), files, options)
         if (column := sheet.group_column) is not None:
             raw.groups = read_groups([rows[0][1][column] for rows in pictures], where)
         return replace(raw, place=where, unreadable=missing)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
+from torchcaps.data.kinds import NOUNS, has_input_suffix
 from torchcaps.data.labels import clean_name
 from torchcaps.data.listing import dead_ends, is_litter, split_mentioned
-from torchcaps.data.pictures import has_image_suffix
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
 
@@ -25,8 +25,8 @@ class MissingPictureError(TorchcapsError):
 class Locator:
     """Resolves names against a table's folder; only a name that is not there starts a search."""
 
-    def __init__(self, table: Path) -> None:
-        self._folder = table.parent
+    def __init__(self, table: Path, dims: int) -> None:
+        self._folder, self._dims = table.parent, dims
         self._closed: list[Path] = []
 
     def knows(self, name: str) -> bool:
@@ -57,7 +57,7 @@ class Locator:
         if not found:
             closed = f" ({format_list(self._closed)} cannot be entered)" if self._closed else ""
             raise MissingPictureError(
-                f"{where}: there is no picture {name[:200]!r} in {self._folder}{closed}"
+                f"{where}: there is no {NOUNS[self._dims]} {name[:200]!r} in {self._folder}{closed}"
             )
         return found[0][1]
 
@@ -78,9 +78,9 @@ class Locator:
             inner[:] = sorted(name for name in inner if not is_litter(name))
             self._closed += dead_ends(Path(folder, name) for name in names if "." not in name)
             for name in sorted(names):
-                if has_image_suffix(name) and not is_litter(name):
+                if has_input_suffix(name, self._dims) and not is_litter(name):
                     path = Path(folder, name)
                     route = _route(str(path.relative_to(self._folder)))
-                    for key in (route[-1], route[-1].rpartition(".")[0]):
+                    for key in (route[-1], route[-1].removesuffix(".gz").rpartition(".")[0]):
                         pictures[key].append((route, path))
         return pictures

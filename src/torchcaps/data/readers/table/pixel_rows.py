@@ -8,12 +8,14 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from torchcaps.data.listing import natural_key
 from torchcaps.data.parts import ArraySplit, RawSplit, ReadOptions
+from torchcaps.data.pixels import image_sides
 from torchcaps.data.readers.table.cells import read_groups, read_labels
 from torchcaps.data.readers.table.sheet import (
     Sheet,
@@ -61,14 +63,14 @@ def _likelier_end(sheet: Sheet, first: int, last: int) -> list[int]:
     return [max(first, last, key=likeness)]
 
 
-def _unpack(cell: str) -> list[str]:
+def unpack(cell: str) -> list[str]:
     return re.sub(r"[\[\],;]", " ", cell).split()
 
 
 def packed_column(sheet: Sheet) -> int | None:
     """The column that holds a whole image in each cell, as in FER-2013."""
     for column in range(sheet.width):
-        images = [_unpack(cell) for cell in sheet.values(column)[:5]]
+        images = [unpack(cell) for cell in sheet.values(column)[:5]]
         size = statistics.mode(map(len, images)) if images else 0
         alike = sum(len(image) == size and is_mostly_numbers(image) for image in images)
         if size >= _MIN_PACKED and 2 * alike > len(images):
@@ -79,7 +81,7 @@ def packed_column(sheet: Sheet) -> int | None:
 class PixelRows:
     """Which columns of a table hold the pixels and the labels; `packed` holds all the pixels."""
 
-    def __init__(self, sheet: Sheet, packed: int | None = None) -> None:
+    def __init__(self, sheet: Sheet, packed: int | None, options: ReadOptions) -> None:
         found = sheet.label_columns()
         if not found and packed is not None:
             others = [c for c in range(sheet.width) if c not in (packed, *sheet.reserved)]
@@ -90,13 +92,15 @@ class PixelRows:
             pixels, found = _other_columns(sheet, sheet.reserved)
             if not found and math.isqrt(len(pixels)) ** 2 != len(pixels):
                 found = _likelier_end(sheet, min(pixels), max(pixels))
+                if len(found) > 1 and options.dims == 2:  # there may be no image either way
+                    image_sides(len(pixels) - 1, sheet.path, options.shape)
         if len(found) > 1:
             raise sheet.unclear_labels(found)
         self._sheet, self._packed, self.label_columns = sheet, packed, found
         if packed is None:
             self._pixels = _other_columns(sheet, [*found, *sheet.reserved])[0]
         else:
-            size = statistics.mode(len(_unpack(cell)) for cell in sheet.values(packed)[:5])
+            size = statistics.mode(len(unpack(cell)) for cell in sheet.values(packed)[:5])
             self._pixels = [packed for _ in range(size)]
 
     def describe(self) -> None:
@@ -109,23 +113,22 @@ class PixelRows:
     def read(self, split: str, options: ReadOptions) -> RawSplit:
         """The images of one split."""
         sheet, pixels, (label,) = self._sheet, self._pixels, self.label_columns
-        if len(pixels) < 2:
+        if len(pixels) < 2 and sheet.dims != 1:
             raise TorchcapsError(f"{sheet.path} has no columns of pixels")
-        spool, rows = Spool(), sheet.rows(split)
+        if options.dims == 2:
+            image_sides(len(pixels), sheet.path, options.shape)
+        spool = Spool()
         numbers: list[int] = []
         answers: list[tuple[str]] = []
         groups: list[str] = []
         with ProgressBar(f"Reading {sheet.path}", 0) as bar:
-            while batch := dict(itertools.islice(rows, math.ceil(_BATCH_CELLS / len(pixels)))):
+            for batch in self.batches(split):
                 numbers += batch
                 answers += [(sys.intern(cells[label]),) for cells in batch.values()]
                 if sheet.group_column is not None:
                     groups += [cells[sheet.group_column] for cells in batch.values()]
-                spool.append(_numbers(self._pixel_cells(batch), sheet, pixels))
+                spool.append(self.values(batch))
                 bar.advance(len(batch))
-
-        def chunks() -> Iterator[np.ndarray]:
-            return (chunk.astype(np.float32) for chunk in spool)
 
         def where(index: int) -> str:
             return sheet.where(numbers[index])
@@ -136,17 +139,30 @@ class PixelRows:
             found,
             lambda index: f"row {numbers[index]}",
             [sheet.path],
-            chunks,
-            options,
+            lambda: self._restored(iter(spool)),
+            replace(options, channels_last=False) if sheet.dims == 1 else options,
             groups=read_groups(groups, where) if groups else None,
         )
+
+    def batches(self, split: str | None) -> Iterator[dict[int, list[str]]]:
+        """The cells of some rows at a time, by the rows' numbers."""
+        rows, width = self._sheet.rows(split), max(len(self._pixels), 64)
+        while batch := dict(itertools.islice(rows, math.ceil(_BATCH_CELLS / width))):
+            yield batch
+
+    def values(self, batch: dict[int, list[str]]) -> np.ndarray:
+        """These rows' pixels, as bytes if that loses nothing."""
+        return _numbers(self._pixel_cells(batch), self._sheet, self._pixels)
+
+    def _restored(self, chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        return (chunk.astype(np.float32) for chunk in chunks)
 
     def _pixel_cells(self, batch: dict[int, list[str]]) -> dict[int, Sequence[str]]:
         if self._packed is None:
             return dict(
                 zip(batch, map(operator.itemgetter(*self._pixels), batch.values()), strict=True)
             )
-        images = {row: _unpack(cells[self._packed]) for row, cells in batch.items()}
+        images = {row: unpack(cells[self._packed]) for row, cells in batch.items()}
         for row, image in images.items():
             if len(image) != len(self._pixels):
                 raise TorchcapsError(

@@ -6,17 +6,17 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import charset_normalizer
 
 from torchcaps.data import limits
+from torchcaps.data.kinds import has_input_suffix
 from torchcaps.data.labels import clean_name, is_number
 from torchcaps.data.listing import split_mentioned, split_named
 from torchcaps.data.parts import ReadOptions
-from torchcaps.data.pictures import has_image_suffix
 from torchcaps.data.readers.files import unpacked
 from torchcaps.data.readers.table.cells import mark
 from torchcaps.data.summary import mark_used, note
@@ -26,7 +26,7 @@ from torchcaps.messages import format_list, warn
 Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cells
 
 _SEPARATORS = "\t;|,"  # on a tie the rarer wins: commas also turn up in numbers and in names
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**20
+_SAMPLE_CHARACTERS = 2**20
 _ENCODING_BYTES = _MAX_CELL_CHARACTERS = 2**24
 _NARROW_ENCODINGS = ["utf_8", "cp1252"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
@@ -52,9 +52,19 @@ def is_numeric(cell: str) -> bool:
     return is_number(cell.strip().replace(",", "."))
 
 
+def is_missing(cell: str) -> bool:
+    """Whether a cell stands for no number."""
+    return cell.strip().casefold() in ("", "nan", "na", "n/a", "#n/a", "null", "none", "?")
+
+
+def is_label_heading(text: str) -> bool:
+    """Whether a simplified heading means a label."""
+    return _LABEL_HEADING.fullmatch(text) is not None
+
+
 def is_mostly_numbers(cells: Sequence[str]) -> bool:
     """Whether a row could be pixels and a label."""
-    start = [cell for cell in cells[:64] if cell.strip()]
+    start = [cell for cell in cells[:64] if not is_missing(cell)]
     return len(start) >= 5 and sum(map(is_numeric, start)) >= 0.6 * len(start)
 
 
@@ -68,21 +78,22 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _used_width(cells: Sequence[str]) -> int:
+def used_width(cells: Sequence[str]) -> int:
+    """How many cells a row has up to its last filled one."""
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-class Sheet:
-    """A table on disk, of which only the first rows have been read.
+class Delimited:
+    """Delimited text on disk.
 
     Attributes:
-        headings: One for each column, or none.
-        sample: The first rows of data, each `width` cells long.
+        start: Its first rows that are not empty.
     """
 
-    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
-        self.path, self._options = path, options or ReadOptions()
-        self._label_column, self._has_warned = self._options.label_column, False
+    SAMPLE_ROWS = 200
+
+    def __init__(self, path: Path, dims: int) -> None:
+        self.path, self.dims = path, dims
         # One cell may hold all of an image's pixels.
         csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
         self._encoding = _encoding(path)
@@ -92,10 +103,61 @@ class Sheet:
             if line.strip(_SEPARATORS + " \r\n"):
                 lines.append(line)
                 size += len(line)
-            if len(lines) >= _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(lines) > 12):
+            if len(lines) >= self.SAMPLE_ROWS or (size > _SAMPLE_CHARACTERS and len(lines) > 12):
                 break
-        self.separator = _separator(lines)
-        rows = list(itertools.islice(self._filled_rows(), len(lines)))
+        self.separator = _separator(lines, self.names_file)
+        self.start = list(itertools.islice(self.filled_rows(), len(lines)))
+
+    def names_file(self, cell: str) -> bool:
+        """Whether a cell names a picture, a recording or a volume, whichever is read."""
+        return has_input_suffix(cell, self.dims)
+
+    def where(self, number: int) -> str:
+        """A row's place, for messages."""
+        return f"{self.path}, row {number}"
+
+    def _lines(self) -> Iterator[str]:
+        with (
+            unpacked(self.path) as file,
+            io.TextIOWrapper(file, self._encoding, newline="") as text,
+        ):
+            try:
+                while line := text.readline(limits.MAX_LINE_CHARACTERS):
+                    if len(line) == limits.MAX_LINE_CHARACTERS or "\0" in line:
+                        raise TorchcapsError(
+                            f"{self.path} is not a table: it has a zero byte, or a line over the "
+                            f"limit of {limits.MAX_LINE_CHARACTERS:,} characters"
+                        )
+                    line = line.lstrip("\ufeff").rstrip("\x1a")
+                    yield line.strip(" \t\r\n") + "\n" if self.separator == " " else line
+            except UnicodeError as error:
+                raise TorchcapsError(f"{self.path} is not text; save it as UTF-8") from error
+
+    def filled_rows(self) -> Iterator[Row]:
+        """Every row that is not empty."""
+        reader = csv.reader(self._lines(), delimiter=self.separator, skipinitialspace=True)
+        number = 0
+        try:
+            for number, cells in enumerate(reader, 1):
+                if any(map(str.strip, cells)):
+                    yield number, cells
+        except csv.Error as error:
+            raise TorchcapsError(f"{self.where(number + 1)}: {error}; is a quote open?") from error
+
+
+class Sheet(Delimited):
+    """A table on disk, of which only the first rows have been read.
+
+    Attributes:
+        headings: One for each column, or none.
+        sample: The first rows of data, each `width` cells long.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options.dims)
+        self._options = options
+        self._label_column, self._has_warned = self._options.label_column, False
+        rows = self.start
         start, has_headings = self._find_start(rows) if rows else (0, False)
         self._last_title = rows[start - 1][0] if start else 0
         self._heading_cells = rows[start][1] if has_headings else None
@@ -104,14 +166,19 @@ class Sheet:
             raise TorchcapsError(f"{path} has no rows of data")
         self._first = rows[0][0]
         headings = [clean_name(cell).lstrip("# ") for cell in self._heading_cells or ()]
-        usual = Counter(_used_width(cells) for _, cells in rows).most_common(1)[0][0]
-        self.width = _used_width(headings) or usual
+        usual = Counter(used_width(cells) for _, cells in rows).most_common(1)[0][0]
+        self.width = used_width(headings) or usual
         self.headings = headings[: self.width]
         self.sample = [(cells + [""] * self.width)[: self.width] for _, cells in rows]
 
-    def where(self, number: int) -> str:
-        """A row's place, for messages."""
-        return f"{self.path}, row {number}"
+    def widen(self) -> None:
+        """Without headings, make room for the longest row, since signals differ in length."""
+        if not self.headings:
+            self.width = max(
+                used_width(cells) for n, cells in self.filled_rows() if n >= self._first
+            )
+            rows = (cells for number, cells in self.start if number >= self._first)
+            self.sample = [(cells + [""] * self.width)[: self.width] for cells in rows]
 
     def column_name(self, column: int) -> str:
         """A column's heading, or else its number."""
@@ -128,13 +195,13 @@ class Sheet:
             warn(f"{self.path} is not UTF-8 and is read as Windows-1252; check its class names")
         if self._last_title:
             note(f"{self.path.name}: rows up to {self._last_title} are taken for a title.")
-        for number, cells in self._filled_rows():
+        for number, cells in self.filled_rows():
             if number < self._first or cells == self._heading_cells:  # joined files repeat it
                 continue
             if len(cells) != self.width:
-                if _used_width(cells) > self.width:
+                if used_width(cells) > self.width:
                     raise TorchcapsError(
-                        f"{self.where(number)} has {_used_width(cells)} cells, but the table has "
+                        f"{self.where(number)} has {used_width(cells)} cells, but the table has "
                         f"{self.width} columns; a cell with {self.separator!r} in it needs quotes"
                     )
                 cells = (cells + [""] * self.width)[: self.width]
@@ -152,7 +219,7 @@ class Sheet:
             mark_used("label_column")
             return found
         headings = [simplified(heading) for heading in self.headings]
-        found = [c for c, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
+        found = [c for c, heading in enumerate(headings) if is_label_heading(heading)]
         found = [column for column in found if column not in self.reserved]
         if "x" in headings:  # then y is a coordinate, or a letter
             found = [column for column in found if headings[column] != "y"]
@@ -243,7 +310,11 @@ class Sheet:
 
     def describe(self, images: str, image_columns: Iterable[int], labels: Sequence[int]) -> None:
         """Add to the summary what each column is used for."""
-        uses = [images, f"labels from {self._names(labels)}"]
+        uses = [images]
+        if not self._options.labelled:
+            labels = []
+        else:
+            uses.append(f"labels from {self._names(labels)}")
         if self.split_column is not None:
             meaning = f" (true is {self._flagged_splits[1]})" if self._flagged_splits else ""
             uses.append(f"splits from {self._names([self.split_column])}{meaning}")
@@ -267,45 +338,18 @@ class Sheet:
         columns = format_list([self.column_name(column) for column in range(self.width)], 8)
         raise TorchcapsError(f"{self.path} has no single column {name!r}; it has {columns}")
 
-    def _lines(self) -> Iterator[str]:
-        with (
-            unpacked(self.path) as file,
-            io.TextIOWrapper(file, self._encoding, newline="") as text,
-        ):
-            try:
-                while line := text.readline(limits.MAX_LINE_CHARACTERS):
-                    if len(line) == limits.MAX_LINE_CHARACTERS or "\0" in line:
-                        raise TorchcapsError(
-                            f"{self.path} is not a table: it has a zero byte, or a line over the "
-                            f"limit of {limits.MAX_LINE_CHARACTERS:,} characters"
-                        )
-                    line = line.lstrip("\ufeff").rstrip("\x1a")
-                    yield line.strip(" \t\r\n") + "\n" if self.separator == " " else line
-            except UnicodeError as error:
-                raise TorchcapsError(f"{self.path} is not text; save it as UTF-8") from error
-
-    def _filled_rows(self) -> Iterator[Row]:
-        reader = csv.reader(self._lines(), delimiter=self.separator, skipinitialspace=True)
-        number = 0
-        try:
-            for number, cells in enumerate(reader, 1):
-                if any(map(str.strip, cells)):
-                    yield number, cells
-        except csv.Error as error:
-            raise TorchcapsError(f"{self.where(number + 1)}: {error}; is a quote open?") from error
-
     def _find_start(self, rows: Sequence[Row]) -> tuple[int, bool]:
         """Which of these rows starts the table, and whether it holds headings."""
         table = [cells for _, cells in rows]
         usual = Counter(map(_filled, table[::-1])).most_common(1)[0][0]
-        first_data = next((i for i, cells in enumerate(table) if _is_data(cells)), None)
+        first_data = next((i for i, cells in enumerate(table) if self._is_data(cells)), None)
         above = [i for i, cells in enumerate(table[:first_data]) if _filled(cells) >= 2]
         wanted = simplified(str(self._label_column or "label"))
 
         def is_heading(text: str) -> bool:
             # Where nothing shows which rows are data, a `y` is likelier a label that means yes.
             is_label = text == "y" and first_data is None
-            return text == wanted or (not is_label and bool(_LABEL_HEADING.fullmatch(text)))
+            return text == wanted or (not is_label and is_label_heading(text))
 
         named = [i for i in above if any(map(is_heading, map(simplified, table[i])))]
         full = [i for i in named or above if _filled(table[i]) >= usual - 1]
@@ -313,15 +357,19 @@ class Sheet:
             return (full or above or [0])[0], True
         return (full[-1], True) if full else (first_data, False)
 
+    def _is_data(self, cells: list[str]) -> bool:
+        if any(map(self.names_file, cells[:64] + cells[-4:])):
+            return True
+        # The headings of samples may be their times.
+        ends = map(simplified, cells[:4] + cells[-4:]) if self.dims == 1 else ()
+        named = (simplified(str(self._label_column or "label")), "class", "target")
+        if any(end in named and not end.isdecimal() for end in ends):
+            return False
+        return is_mostly_numbers(cells) and not _counts_up(cells)
+
 
 def _split_in_cell(cell: str) -> str | None:
     return split_named(cell) or _FER_SPLITS.get(simplified(cell))
-
-
-def _is_data(cells: list[str]) -> bool:
-    if any(map(has_image_suffix, cells[:64] + cells[-4:])):
-        return True
-    return is_mostly_numbers(cells) and not _counts_up(cells)
 
 
 def _encoding(path: Path) -> str:
@@ -338,7 +386,7 @@ def _encoding(path: Path) -> str:
     return names[0] if names and "utf_8" not in names else "utf_8"
 
 
-def _separator(lines: Sequence[str]) -> str:
+def _separator(lines: Sequence[str], names_file: Callable[[str], bool]) -> str:
     """The separator that sets file names apart, and cuts the most lines into as many cells."""
     if lines and (declared := re.match(r'"?sep=([^"\r\n])', lines[0], re.IGNORECASE)):
         return declared[1]
@@ -349,7 +397,7 @@ def _separator(lines: Sequence[str]) -> str:
         except csv.Error:
             return 0, 0
         rows = [cells for cells in rows if len(cells) > 1]
-        named = sum(any(map(has_image_suffix, cells[:16])) for cells in rows)
+        named = sum(any(map(names_file, cells[:16])) for cells in rows)
         return named, max(Counter(map(len, rows)).values(), default=0)
 
     merits = {separator: merit(separator) for separator in _SEPARATORS}
