@@ -33,6 +33,10 @@ _SCORE_FLOOR = 4e-4  # Efficient-CapsNet scores a zero capsule √1e-7.
 Extent = tuple[tuple[float, float], ...]
 
 
+class NoEvidenceError(TorchcapsError):
+    """The model has neither votes nor a gradient."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
     """The maps of `evidence` for B images, and what they mean.
@@ -178,7 +182,7 @@ def gradient_times_input(
             target = target - out.logits.masked_fill(own, -torch.inf).logsumexp(1).sum()
         gradient = _gradient(target, inputs[-1]) if inputs else None
     if gradient is None:
-        raise TorchcapsError(
+        raise NoEvidenceError(
             f"this {model.name} gives no evidence: no gradient leads from its scores to its input"
         )
     return (gradient * inputs[-1].detach()).sum(1), chosen, out.scores.detach()

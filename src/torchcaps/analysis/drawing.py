@@ -27,7 +27,7 @@ def draw(
     extent = tuple((0.0, float(side)) for side in size) if found is None else found.extent
     spans = [(start / side, stop / side) for (start, stop), side in zip(extent, size, strict=True)]
     if len(size) == 1:
-        return _curves(image, width, cells, tuple(spans))
+        return curves(image, width, cells, tuple(spans))
     if len(size) == 2:
         return _plane(image, width / max(size), cells if tint else 0 * cells, tuple(spans))
     peak = np.unravel_index(cells.argmax(), cells.shape)
@@ -78,21 +78,31 @@ def _plane(image: np.ndarray, scale: float, cells: np.ndarray, spans: Extent) ->
     if not cells.any():
         return picture
     pixels = np.asarray(picture, dtype=np.float32)
-    faded = 0.3 * pixels + 0.7 * pixels.mean(
-        axis=-1, keepdims=True
-    )  # Or its colours would mislead.
+    # The image's own colours would be taken for evidence.
+    faded = 0.3 * pixels + 0.7 * pixels.mean(axis=-1, keepdims=True)
     return _tinted(faded, _spread(cells, spans, (high, wide)))
 
 
-def _curves(signal: np.ndarray, width: int, cells: np.ndarray, spans: Extent) -> Image.Image:
-    """Each channel in a lane of its own, drawn at twice the size to smooth the lines."""
-    channels = signal[:MAX_CURVES]
+def curves(
+    signal: np.ndarray,
+    width: int,
+    cells: np.ndarray | None = None,
+    spans: Extent = ((0.0, 1.0),),
+    *,
+    scale_of: np.ndarray | None = None,
+) -> Image.Image:
+    """Each channel in a lane of its own, drawn at twice the size to smooth the lines.
+
+    A lane spans that channel's values, or those of `scale_of` [C, any].
+    """
+    channels, cells = signal[:MAX_CURVES], np.zeros(1) if cells is None else cells
     lane = 2 * max(width // (3 * len(channels)), width // 12)
     band = _tinted(np.full(3, 250.0), _spread(cells, spans, (2 * width,))[None])
     picture = band.resize((2 * width, lane * len(channels)))
     pen, x = ImageDraw.Draw(picture), (np.arange(signal.shape[1]) + 0.5) / signal.shape[1]
     for index, values in enumerate(channels):
-        height = (values - values.min()) / np.ptp(values) if np.ptp(values) else 0 * values + 0.5
+        span = values if scale_of is None else scale_of[index]
+        height = (values - span.min()) / np.ptp(span) if np.ptp(span) else 0 * values + 0.5
         points = np.stack([x * 2 * width, lane * (index + 0.92 - 0.84 * height)], axis=1)
         pen.line(points.ravel().tolist(), _INK, width=2 if width < 400 else 3)
     return picture.reduce(2)

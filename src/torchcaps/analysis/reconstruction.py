@@ -1,5 +1,7 @@
 """What the decoder draws from chosen capsules."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +24,7 @@ class Reconstruction:
         scores: That class's score [B, P].
         pictures: The decoder's pictures [B, P, C, H, W], which may be smaller than the images.
         errors: The mean squared error [B] between each image, at that size, and its pictures
-            added and clipped to 1.
+            added and, unless they are signals, clipped to 1.
     """
 
     classes: np.ndarray
@@ -69,5 +71,19 @@ def decode(
     chosen = out.scores.argmax(1, keepdim=True) if classes is None else classes.to(images.device)
     with evaluating(model):
         pictures = torch.stack([model.decode(out.capsules, one) for one in chosen.T], dim=1)
-    error = pictures.sum(1).clamp(max=1) - shrink(images, pictures.shape[3:])
+    added = pictures.sum(1) if model.config.dims == 1 else pictures.sum(1).clamp(max=1)
+    error = added - shrink(images, pictures.shape[3:])
     return chosen, out.scores.gather(1, chosen.long()), pictures, error.square().flatten(1).mean(1)
+
+
+def mean_picture_error(images: np.ndarray, classes: Sequence[object]) -> float:
+    """The mean squared error of drawing each image as its class's mean: the variance within them.
+
+    It is the unbiased estimate, as a few images lie too close to their own mean. If no class has
+    two images, all count as one class; a single image gives NaN.
+    """
+    index = np.unique(np.array(classes), return_inverse=True)[1]
+    index = index if index.max() + 1 < len(index) else 0 * index
+    members = [images[index == each] for each in range(index.max() + 1)]
+    total = sum(len(each) * float(each.var(axis=0).mean()) for each in members)
+    return total / (len(images) - len(members)) if len(images) > 1 else math.nan

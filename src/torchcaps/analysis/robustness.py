@@ -107,9 +107,18 @@ def default_amounts(model: Classifier) -> dict[str, Sequence[float]]:
     return _FOR_SIGNALS if model.config.dims == 1 else _FOR_IMAGES
 
 
-def passes(model: Classifier) -> int:
-    """The forward passes for each image, with the default amounts."""
-    return 1 + sum(len(row) - 1 for row in default_amounts(model).values())
+def coarse_amounts(model: Classifier) -> dict[str, Sequence[float]]:
+    """Two of each distortion's default amounts, and none of it."""
+    coarse: dict[str, Sequence[float]] = {}
+    for name, row in default_amounts(model).items():
+        at = row.index(UNCHANGED[name])
+        coarse[name] = [row[at + step] for step in ((-2, 0, 2) if at else (0, 1, 3))]
+    return coarse
+
+
+def passes(amounts: Mapping[str, Sequence[float]]) -> int:
+    """The forward passes for each image, if every row has the amount that changes nothing."""
+    return 1 + sum(len(row) - 1 for row in amounts.values())
 
 
 def _checked(

@@ -17,11 +17,16 @@ def report(
     out: Path | None = None,
     compare: Path | None = None,
     json: bool = False,
-    samples: int = 240,
+    samples: int | None = None,
     image: int | None = None,
     seed: int = 0,
     device: str = "auto",
+    positive_class: str | None = None,
     label_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    group_folders: Annotated[bool | None, Parameter(negative="--no-group-folders")] = None,
+    skip_damaged: Annotated[bool | None, Parameter(negative="--no-skip-damaged")] = None,
     channels_last: Annotated[bool | None, Parameter(negative="--channels-first")] = None,
 ) -> None:
     """Show what a run learned, in one HTML page that needs no server.
@@ -34,10 +39,16 @@ def report(
         compare: Another run with the same classes, such as a CNN, to show beside this one.
         json: Print the figures as JSON.
         samples: The images on which robustness is measured; equivariance takes half as many.
+            By default 240, or fewer for a costly network.
         image: The index of an image to show first.
         seed: Decides which images are sampled, and the controls.
         device: cpu, cuda and so on; auto takes an accelerator if there is one.
-        label_column: The heading of a table's labels, if it is not an obvious one.
+        positive_class: Of two classes, the one whose recall is the sensitivity.
+        label_column: The heading of a table's labels. Like the next few, by default the run's.
+        split_column: The heading of a table's splits.
+        group_column: The heading of a table's groups, such as patients.
+        group_folders: The folders inside each class's folder are such groups.
+        skip_damaged: Go on, with a warning, without pictures that cannot be read.
         channels_last: The layout of arrays whose shape leaves it open.
     """
     if is_later_process():
@@ -56,7 +67,12 @@ def report(
         image=image,
         seed=seed,
         device=device,
+        positive_class=positive_class,
         label_column=label_column,
+        split_column=split_column,
+        group_column=group_column,
+        group_folders=group_folders,
+        skip_damaged=skip_damaged,
         channels_last=channels_last,
         progress=True,
     )

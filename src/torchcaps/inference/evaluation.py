@@ -77,7 +77,7 @@ def evaluate(
     checked("batch_size", Count, batch_size)
     model, _, place = opened(run, device)
     precision = choose_precision(precision, place)
-    positive = None if positive_class is None else _positive_index(model, str(positive_class))
+    positive = None if positive_class is None else positive_index(model, str(positive_class))
     options = {
         "label_column": label_column,
         "channels_last": channels_last,
@@ -126,7 +126,7 @@ def figures(
     return found
 
 
-def _positive_index(model: Classifier, name: str) -> int:
+def positive_index(model: Classifier, name: str) -> int:
     if model.multi_label or len(model.class_names) != 2:
         raise TorchcapsError("a positive class needs a model that chooses one of two classes")
     if name not in model.class_names:

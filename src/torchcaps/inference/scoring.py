@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from torchcaps.checkpoint.model import load
-from torchcaps.checkpoint.record import read_record
-from torchcaps.checkpoint.shipped import SHIPPED, is_shipped
 from torchcaps.data import Preprocessing, Split
-from torchcaps.data.readers import can_open
 from torchcaps.devices import choose_device, to_device
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.inference.precision import computing_in
-from torchcaps.messages import notice
 from torchcaps.models import Classifier, Output
 from torchcaps.models.base import evaluating
 
@@ -76,24 +72,6 @@ def preprocessing_of(model: Classifier) -> Preprocessing:
     if not isinstance(preprocess, Preprocessing):
         raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
     return preprocess
-
-
-def own_data(run: PathLike | Classifier) -> str:
-    """The name or path of the data that a run was trained on, or of a shipped run's sample."""
-    if not isinstance(run, Classifier) and is_shipped(run):
-        notice("Data: %s; --data names any other.", SHIPPED[str(run)])
-        return SHIPPED[str(run)]
-    trained_on = {} if isinstance(run, Classifier) else read_record(run).training.get("data")
-    source = trained_on.get("source") if isinstance(trained_on, dict) else None
-    if not isinstance(source, str):
-        raise TorchcapsError("the model's training data is not on record: name some with --data")
-    if not can_open(source):
-        raise TorchcapsError(
-            f"{run} was trained on {source!r}, which is no file or folder here: "
-            "name the data with --data"
-        )
-    notice("Data: %s, as in training.", source)
-    return source
 
 
 def finite(scores: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
 import json
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import torch
-from support.analysis import labelled_noise, noise, saved, tiny
+from support.analysis import labelled_noise, linear, noise, own, saved, tiny
+from support.runs import bars, tiny_command, train_tiny
 
-from torchcaps import TorchcapsError
+from torchcaps import TorchcapsError, create_model
 from torchcaps.analysis import make_report
+from torchcaps.analysis.report.budget import Budget, multiply_adds, plan
 from torchcaps.analysis.report.sampling import choose
 from torchcaps.cli import main
 from torchcaps.training import evaluate
@@ -33,6 +36,53 @@ def test_the_figures_are_those_of_evaluate(run):
     assert found["mistakes"]["confusion"] == expected["confusion_matrix"]
     assert 0 < found["mistakes"]["accuracy"]["run"] == expected["accuracy"] < 1
     assert found["robustness"]["accuracy"]["run"]["noise"][0] == expected["accuracy"]
+    assert found["evaluation"]["run"] | found["data"] == expected | {"source": ANY}
+
+
+def test_the_least_familiar_are_those_of_the_lowest_top_score(tmp_path):
+    model = varied()
+    top = model(noise(30)).scores.amax(1)
+    model.familiarity_threshold = top.sort().values[2:4].mean().item()
+    found = make_report(saved(tmp_path, model, names=NAMES), DATA, samples=1)["familiarity"]
+    assert [each["index"] for each in found["least_familiar"]] == top.argsort()[:8].tolist()
+    assert [each["familiar"] for each in found["least_familiar"]] == [False] * 3 + [True] * 5
+    assert (found["measure"], found["unfamiliar_count"]) == ("highest score", 3)
+
+
+def test_a_run_is_read_by_its_own_options_and_compared_on_the_same_labels(tmp_path):
+    images, labels = bars(24)
+    rows = [",".join(["label", "site", *(f"pixel{index}" for index in range(144))])]
+    for image, label, site in zip(images, labels, np.roll(labels, 1), strict=True):
+        rows.append(",".join([label, site, *map(str, image.ravel())]))
+    (table := tmp_path / "table.csv").write_text("\n".join(rows))
+    run = tmp_path / "run"
+    assert main([*tiny_command(run, table, "pooled-head"), "--label-column", "site"]) == 0
+    found = make_report(run, samples=1)
+    assert found["evaluation"]["run"]["confusion_matrix"] == evaluate(run)["confusion_matrix"]
+    example = found["evidence"]["examples"][0]
+    assert example["labels"] == [labels[example["index"] - 1]]
+    assert found["data"]["training_image_count"] == 24 and found["familiarity"]["measure"] == "own"
+    other = train_tiny(tmp_path / "other", "cnn", table)
+    with pytest.raises(TorchcapsError, match="other cases or labels"):
+        make_report(other, compare=run, samples=1)
+
+
+def test_a_costly_network_takes_fewer_images_unless_they_are_asked_for():
+    usual = plan([create_model("capsnet")], None)
+    assert (usual.distorted, usual.moved, usual.is_reduced) == (240, 120, False)
+    costly = own(
+        lambda shape, classes: torch.nn.Sequential(
+            torch.nn.Conv2d(1, 64, 1),
+            torch.nn.Conv2d(64, 64, 15, padding=7),
+            linear((64, 64, 64), classes),
+        ),
+        (1, 64, 64),
+    )
+    assert multiply_adds(costly) == 64**3 * (1 + 64 * 15**2 + 3)
+    fewer, asked = plan([tiny("cnn"), costly], None), plan([costly], 100)
+    assert (fewer.distorted, fewer.moved, fewer.is_reduced) == (47, 4, True)
+    assert fewer.amounts["rotation"] == [-30, 0, 30] and fewer.amounts["noise"] == [0, 0.1, 0.3]
+    assert (asked.distorted, asked.moved, asked.amounts) == (100, 50, usual.amounts)
 
 
 def test_several_labels_are_judged_as_evaluate_judges_them(tmp_path):
@@ -103,7 +153,9 @@ def test_runs_with_other_classes_cannot_be_compared(run, tmp_path):
 def test_sorted_and_unbalanced_data_is_sampled_fairly(multi_label):
     classes = np.repeat([0, 1, 2], [19_000, 998, 2])
     labels = torch.nn.functional.one_hot(torch.tensor(classes)).bool() if multi_label else classes
-    sample = choose(np.asarray(labels), samples=24, image=None, seed=0)
+    sample = choose(
+        np.asarray(labels), Budget(distorted=24, moved=12, amounts={}), image=None, seed=0
+    )
     assert len(set(sample.scored)) == 10_000
     assert (classes[sample.scored] > 0).mean() == pytest.approx(0.05, abs=0.01)
     assert np.bincount(sample.moved_classes).tolist() == [5, 5, 2]

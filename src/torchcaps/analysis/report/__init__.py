@@ -9,23 +9,30 @@ import torch
 from torchcaps import files
 from torchcaps.analysis.report.figures import figures
 from torchcaps.analysis.report.findings import gather
-from torchcaps.analysis.report.subject import open_subject
+from torchcaps.analysis.report.subject import open_compared, open_subject
+from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
-from torchcaps.inference.scoring import own_data
+from torchcaps.inference.evaluation import positive_index
 
 
+@host_by_default()
 def make_report(
     run: str | os.PathLike[str],
     data: Any = None,
     *,
     out: str | os.PathLike[str] | None = None,
     compare: str | os.PathLike[str] | None = None,
-    samples: int = 240,
+    samples: int | None = None,
     image: int | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     label_column: str | None = None,
     channels_last: bool | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    group_folders: bool | None = None,
+    skip_damaged: bool | None = None,
+    positive_class: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Analyses a run on the test split of `data`, or on all of it if it has none.
@@ -36,11 +43,17 @@ def make_report(
         out: The HTML file to write, if any.
         compare: Another run with the same classes, shown beside this one.
         samples: The images on which robustness is measured; equivariance takes half as many.
-        image: The index of an image to show first in reconstruction, perturbation and routing.
+            By default 240, or fewer for a costly network.
+        image: The index of an image to show first among the examples.
         seed: Decides which images are sampled, and the controls.
         device: Where to run the models; "auto" takes an accelerator if there is one.
-        label_column: The heading of a table's labels, if it is not an obvious one.
-        channels_last: The layout of arrays whose shape leaves it open.
+        label_column: As for `evaluate`.
+        channels_last: As for `evaluate`.
+        split_column: As for `evaluate`.
+        group_column: As for `evaluate`.
+        group_folders: As for `evaluate`.
+        skip_damaged: As for `evaluate`.
+        positive_class: As for `evaluate`.
         progress: Whether to show a progress bar on standard error.
 
     Returns:
@@ -56,19 +69,28 @@ def make_report(
         >>> found["mistakes"]["count"], found["routing"]
         (1000, None)
     """
-    if samples < 1:
+    if samples is not None and samples < 1:
         raise TorchcapsError(f"samples must be at least 1, not {samples}")
     if not 0 <= seed < 2**63:
         raise TorchcapsError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     page = None if out is None else _checked_destination(Path(out))
-    data = own_data(run) if data is None else data
-    reading = {"label_column": label_column, "channels_last": channels_last}
-    subject = open_subject(run, data, device, reading)
-    other = None if compare is None else open_subject(compare, data, device, reading, like=subject)
+    options = {
+        "label_column": label_column,
+        "channels_last": channels_last,
+        "split_column": split_column,
+        "group_column": group_column,
+        "group_folders": group_folders,
+        "skip_damaged": skip_damaged,
+    }
+    subject = open_subject(run, data, options, device)
+    positive = (
+        None if positive_class is None else positive_index(subject.model, str(positive_class))
+    )
+    other = None if compare is None else open_compared(compare, subject, device)
     if image is not None and not 0 <= image < len(subject.split):
         raise TorchcapsError(f"image must be from 0 to {len(subject.split) - 1}, not {image}")
     findings = gather(subject, other, samples=samples, image=image, seed=seed, progress=progress)
-    found = figures(findings)
+    found = figures(findings, positive)
     if page is not None:
         # Importing matplotlib takes a while, and only the page needs it.
         from torchcaps.analysis.report.page import render

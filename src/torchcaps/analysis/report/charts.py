@@ -7,14 +7,16 @@ from typing import Any
 
 import matplotlib.style
 import numpy as np
+from matplotlib import color_sequences
 from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
+from matplotlib.colors import PowerNorm, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from torchcaps.analysis.report.pictures import data_url
 
 BLUE, ORANGE, GREY, INK = "#1f5fa8", "#d9730d", "#8a939e", "#39424e"
+CLASS_COLOURS = [to_hex(colour) for colour in color_sequences["tab10"]]
 _LINES: dict[str, dict[str, Any]] = {
     "run": {"color": BLUE, "marker": "o", "label": "this run"},
     "compared": {"color": ORANGE, "marker": "s", "linestyle": "--", "label": "compared run"},
@@ -58,7 +60,7 @@ def training(curves: Mapping[str, np.ndarray], name: str, kept_epoch: object) ->
         axes.axvline(kept_epoch, color=ORANGE, linewidth=1, linestyle=":", label="kept")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     if name == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 2):g}%")
     return _svg(axes)
 
 
@@ -72,9 +74,26 @@ def robustness(amounts: Sequence[float], curves: Mapping[str, Sequence[float]], 
     return _svg(axes, legend=len(curves) > 1)
 
 
-def cosines(edges: Sequence[float], oriented: Sequence[int], unoriented: Sequence[int]) -> str:
+def roc(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> str:
+    """Rates of false and of true positives, in `CLASS_COLOURS`."""
+    axes = Figure(figsize=(3.5, 3.2)).add_axes(
+        (0.2, 0.15, 0.74, 0.81), xlabel="false positive rate", ylabel="true positive rate (recall)"
+    )
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle=":")
+    for rates, colour in zip(curves, CLASS_COLOURS, strict=False):
+        axes.plot(*rates, color=colour, linewidth=1.3)
+    axes.set(xlim=(-0.02, 1), ylim=(0, 1.02))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.grid()
+    return _svg(axes, legend=False)
+
+
+def cosines(
+    edges: Sequence[float], oriented: Sequence[int], unoriented: Sequence[int], counted: str
+) -> str:
     """Two histograms of the same cosines."""
-    axes = _axes("cosine: −1 opposite, +1 the same way", "images")
+    axes = _axes("cosine: −1 opposite, +1 the same way", counted)
     axes.stairs(oriented, edges, fill=True, color=BLUE, label="oriented")
     axes.stairs(unoriented, edges, color=ORANGE, linewidth=1.3, label="signs from the SVD")
     axes.set_xticks([-1, -0.5, 0, 0.5, 1])

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 import torchcaps
 from torchcaps.analysis.alignment import chance_ratios
@@ -12,13 +13,15 @@ from torchcaps.analysis.inference import mean_of_known
 from torchcaps.analysis.report.findings import SHOWN_MISTAKES, Findings
 from torchcaps.analysis.report.subject import Subject
 from torchcaps.analysis.routing import evenness
+from torchcaps.inference import evaluation
 
 COSINE_EDGES = np.arange(-10, 11) / 10
+_SHOWN_UNFAMILIAR = 8
 
 Figures = dict[str, Any]
 
 
-def figures(findings: Findings) -> Figures:
+def figures(findings: Findings, positive: int | None = None) -> Figures:
     """A section that does not apply is None, and so is a number that is not defined."""
     subject = findings.subject
     return _plain(
@@ -27,17 +30,19 @@ def figures(findings: Findings) -> Figures:
             "run": _run(subject),
             "compared": findings.other and _run(findings.other),
             "data": {
-                "source": subject.source,
+                "source": subject.cases.data.source,
                 "count": len(subject.split),
-                "may_include_training_images": subject.includes_training,
+                **subject.cases.facts,
             },
             "class_names": subject.run.class_names,
             "multi_label": subject.run.multi_label,
             "seed": findings.seed,
             "training": subject.run.metrics or None,
+            "evaluation": _evaluation(findings, positive),
             "mistakes": _mistakes(findings),
-            "reconstruction": _reconstruction(findings) or None,
-            "perturbation": _perturbation(findings) or None,
+            "evidence": _evidence(findings),
+            "familiarity": _familiarity(findings),
+            **_decoded(findings),
             "routing": _routing(findings),
             "equivariance": _equivariance(findings),
             "robustness": _robustness(findings),
@@ -51,6 +56,7 @@ def _run(subject: Subject) -> Figures:
         "model": subject.model.name,
         "parameters": sum(parameter.numel() for parameter in subject.model.parameters()),
         "kept_epoch": subject.run.training.get("kept_epoch"),
+        "may_include_training_images": subject.cases.facts["may_include_training_images"],
     }
 
 
@@ -58,6 +64,20 @@ def _image(subject: Subject, row: int) -> Figures:
     present = np.flatnonzero(subject.present(np.array([row]))[0])
     labels = [subject.run.class_names[label] for label in present]
     return {"index": row, "name": subject.split.name(row), "labels": labels}
+
+
+def _evaluation(findings: Findings, positive: int | None) -> Figures:
+    """What `evaluate` gives for each network."""
+    split, names = (
+        findings.subject.split.subset(findings.sample.scored),
+        findings.subject.run.class_names,
+    )
+    return {
+        key: evaluation.figures(
+            torch.from_numpy(each.scores), split.labels, names, split.groups, positive
+        )
+        for key, each in findings.mistakes.items()
+    }
 
 
 def _mistakes(findings: Findings) -> Figures:
@@ -83,23 +103,61 @@ def _mistakes(findings: Findings) -> Figures:
     }
 
 
-def _reconstruction(findings: Findings) -> list[Figures]:
-    names = findings.subject.run.class_names
-    return [
-        _image(findings.subject, row)
-        | {"classes": [names[label] for label in drawn.classes[0]]}
-        | {"scores": drawn.scores[0], "mean_squared_error": drawn.errors[0]}
-        for row, drawn in zip(findings.sample.examples, findings.reconstructions, strict=False)
-    ]
+def _evidence(findings: Findings) -> Figures | None:
+    if (found := findings.evidence.get("examples")) is None:
+        return None
+    names, rows = findings.subject.run.class_names, findings.sample.examples
+    return {
+        "method": found.method,
+        "examples": [
+            _image(findings.subject, row) | {"class": names[label], "score": score}
+            for row, label, score in zip(rows, found.classes, found.scores, strict=True)
+        ],
+    }
 
 
-def _perturbation(findings: Findings) -> list[Figures]:
-    return [
-        _image(findings.subject, row)
-        | {"class": findings.subject.run.class_names[grid.label], "capsule": grid.capsule}
-        | {"offsets": grid.offsets, "changes": grid.changes}
-        for row, grid in zip(findings.sample.examples, findings.perturbations, strict=False)
-    ]
+def _familiarity(findings: Findings) -> Figures:
+    subject, answers = findings.subject, findings.answers
+    values, threshold = answers.familiarity, subject.run.familiarity_threshold
+    return {
+        "measure": "own" if answers.has_own_familiarity else "highest score",
+        "threshold": threshold,
+        "unfamiliar_count": None if threshold is None else (values < threshold).sum(),
+        "least_familiar": [
+            _image(subject, findings.sample.scored[index])
+            | {"class": subject.run.class_names[answers.scores[index].argmax()]}
+            | {"score": answers.scores[index].max(), "familiarity": values[index]}
+            | {"familiar": None if threshold is None else values[index] >= threshold}
+            for index in np.argsort(values, kind="stable")[:_SHOWN_UNFAMILIAR]
+        ],
+    }
+
+
+def _decoded(findings: Findings) -> Figures:
+    subject, decoded, rows = findings.subject, findings.decoded, findings.sample.examples
+    if decoded is None:
+        return dict.fromkeys(("decoder", "reconstruction", "perturbation"))
+    names = subject.run.class_names
+    return {
+        "decoder": {
+            "count": decoded.count,
+            "mean_squared_error": decoded.error,
+            "mean_picture_error": decoded.mean_picture_error,
+            "beats_mean_picture": decoded.error < decoded.mean_picture_error,
+        },
+        "reconstruction": [
+            _image(subject, row)
+            | {"classes": [names[label] for label in drawn.classes[0]]}
+            | {"scores": drawn.scores[0], "mean_squared_error": drawn.errors[0]}
+            for row, drawn in zip(rows, decoded.examples, strict=True)
+        ],
+        "perturbation": [
+            _image(subject, row)
+            | {"class": names[grid.label], "capsule": grid.capsule}
+            | {"offsets": grid.offsets, "changes": grid.changes}
+            for row, grid in zip(rows, decoded.perturbations, strict=False)
+        ],
+    }
 
 
 def _routing(findings: Findings) -> Figures | None:
@@ -109,6 +167,7 @@ def _routing(findings: Findings) -> Figures | None:
     return {
         "kind": sampled.kind,
         "count": len(sampled.entropy),
+        "stages": sampled.stages,
         "choices": sampled.choices,
         "entropy": sampled.entropy.mean(axis=0),
         "largest": sampled.largest.mean(axis=0),

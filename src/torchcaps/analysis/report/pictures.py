@@ -6,24 +6,48 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from torchcaps.analysis.attribution import Evidence
+from torchcaps.analysis.drawing import curves, draw
+from torchcaps.models.loss import shrink
+
 # Orange and blue differ for colour-blind readers too, and add up to white where both draw.
 TINTS = np.array([[1.0, 0.55, 0.0], [0.0, 0.45, 1.0]])
-_MAX_VALUES = 24_000  # In one picture, which keeps the page small for any input size.
+SMALL_SIDE = 64  # Up to here an image is shown with its pixels, and several to a row.
+_WIDTHS = {1: 720, 2: 384, 3: 640}  # By the number of axes. These keep the page small.
+_CELL_WIDTH = 144
 
 
 def data_url(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def picture(image: np.ndarray) -> str:
-    """An image [C, H, W] in 0..1."""
-    return _png(_viewable(image[None], _MAX_VALUES)[0])
+def picture(
+    image: np.ndarray, found: Evidence | None = None, row: int = 0, *, tint: bool = True
+) -> str:
+    """An image, a signal or a volume [C, *size], with a row of some evidence; see `draw`."""
+    dims, side = image.ndim - 1, max(image.shape[1:])
+    width = _WIDTHS[dims]
+    if dims == 2 and side <= SMALL_SIDE:
+        if found is None:
+            return _png(_viewable(image[None], image.size)[0])
+        width = side * math.ceil(width / 2 / side)
+    return _encoded(draw(image, width, found, row, tint=tint), "PNG" if dims == 1 else "JPEG")
+
+
+def thumbnail(image: np.ndarray) -> str:
+    """The same as one cell of a `sheet`."""
+    return _png(_viewable(_planes(image[None]), _CELL_WIDTH**2)[0])
+
+
+def aspect(shape: tuple[int, ...]) -> float:
+    """The width over the height of a `thumbnail` of this shape."""
+    high, wide = _planes(np.zeros((1, *shape), np.float32)).shape[2:]
+    return wide / high
 
 
 def tinted(images: np.ndarray, first: int = 0) -> str:
@@ -33,10 +57,19 @@ def tinted(images: np.ndarray, first: int = 0) -> str:
 
 
 def sheet(grid: np.ndarray, most_values: int) -> str:
-    """Pictures [rows, columns, C, H, W] side by side, shrunk to fit in `most_values`."""
+    """Pictures [rows, columns, C, *size] side by side, shrunk to fit in `most_values`."""
     rows, columns = grid.shape[:2]
-    cells = _viewable(grid.reshape(-1, *grid.shape[2:]), most_values // (rows * columns))
+    cells = _viewable(_planes(grid.reshape(-1, *grid.shape[2:])), most_values // (rows * columns))
     return _png(np.block([list(row) for row in np.split(cells, rows)]))
+
+
+def _planes(images: np.ndarray) -> np.ndarray:
+    """Inputs [B, C, *size] as images: signals as curves on one scale, volumes' middle slices."""
+    if images.ndim == 3:
+        every = images.swapaxes(0, 1).reshape(images.shape[1], -1)
+        drawn = [curves(each, _CELL_WIDTH, scale_of=every).convert("L") for each in images]
+        return np.stack([np.asarray(each) for each in drawn])[:, None] / np.float32(255)
+    return images if images.ndim == 4 else images[:, :, images.shape[2] // 2]
 
 
 def heat(values: ArrayLike, centre: float, reach: float) -> str:
@@ -62,11 +95,15 @@ def _viewable(images: np.ndarray, most_values: int) -> np.ndarray:
     if scale >= 1:
         return images
     high, wide = (max(1, int(side * scale)) for side in images.shape[2:])
-    return F.adaptive_avg_pool2d(torch.from_numpy(images), (high, wide)).numpy()
+    return shrink(torch.from_numpy(images), (high, wide)).numpy()
 
 
 def _png(image: np.ndarray) -> str:
     pixels = np.moveaxis((image.clip(0, 1) * 255).round().astype(np.uint8), 0, -1)
+    return _encoded(Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels), "PNG")
+
+
+def _encoded(image: Image.Image, kind: str) -> str:
     file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels).save(file, "PNG")
-    return data_url("image/png", file.getvalue())
+    image.save(file, kind, quality=85)
+    return data_url(f"image/{kind.lower()}", file.getvalue())

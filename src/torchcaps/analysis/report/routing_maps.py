@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +11,12 @@ from torchcaps.analysis.routing import Routing
 MAX_SHOWN = 10  # Classes, or channels, along one side of a table.
 _MAX_BYTES = 1_200_000
 _BYTES_AROUND_A_MAP = 250
+_MEANINGS = {
+    ("outputs", True): "The share of their output that the capsules at each position send to each.",
+    ("inputs", True): "How much each attends to the capsules at each position.",
+    ("outputs", False): "Each input shares itself out among the outputs.",
+    ("inputs", False): "Each output shares its attention among the inputs.",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +29,8 @@ class MapTable:
     columns: Sequence[str]
     maps: np.ndarray
     even: float
+    by_position: bool
+    meaning: str
 
     @property
     def reach(self) -> float:
@@ -30,50 +39,48 @@ class MapTable:
 
 
 def map_tables(routing: Routing, names: Sequence[str]) -> list[list[MapTable]]:
-    """The tables of as many images as the page has room for, and at least one."""
-    build = _iterations if routing.kind == "dynamic" else _layers
-    tables = [build(routing, image, names) for image in range(len(routing.scores))]
+    """A table for each layer, for as many images as the page has room for, and at least one."""
+    starts = [index for index, stage in enumerate(routing.stages) if stage["iteration"] == 1]
+    layers = [range(*ends) for ends in pairwise([*starts, len(routing.stages)])]
+    shown = list(enumerate(layers, start=1))[-MAX_SHOWN:]
+    tables = [
+        [_table(routing, image, stages, number, names) for number, stages in shown]
+        for image in range(len(routing.scores))
+    ]
     size = sum(3 * t.maps.size + _BYTES_AROUND_A_MAP * t.maps[..., 0, 0].size for t in tables[0])
     return tables[: max(1, _MAX_BYTES // size)]
 
 
-def _shown_classes(scores: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    shown = np.sort(np.argsort(-scores, kind="stable")[:MAX_SHOWN])
-    return shown, [f"{names[label]}\n{scores[label]:.2f}" for label in shown]
-
-
-def _iterations(routing: Routing, image: int, names: Sequence[str]) -> list[MapTable]:
-    shown, headings = _shown_classes(routing.scores[image], names)
-    maps = np.stack([stage[image][..., shown] for stage in routing.maps]).transpose(0, 3, 1, 2)
-    table = MapTable(
-        title="From each position to each class",
-        corner="class\nscore",
-        rows=[f"iteration {stage + 1}" for stage in range(len(maps))],
+def _table(
+    routing: Routing, image: int, stages: range, number: int, names: Sequence[str]
+) -> MapTable:
+    """A row for each iteration, or else for each input in the last iteration."""
+    stage, scores = routing.stages[stages[-1]], routing.scores[image]
+    if stage["by_position"]:
+        steps = stages[-MAX_SHOWN:]
+        maps = np.stack([np.moveaxis(routing.maps[step][image], -1, 0) for step in steps])
+        rows = [f"iteration {routing.stages[step]['iteration']}" for step in steps]
+        rows = rows if len(rows) > 1 else ["couplings"]
+    else:
+        maps = np.moveaxis(routing.maps[stages[-1]][image], (-1, -2), (0, 1))[:MAX_SHOWN]
+        rows = [f"input {channel}" for channel in range(len(maps))]
+    if stages.stop == len(routing.stages) and maps.shape[1] == len(names):
+        shown = np.sort(np.argsort(-scores, kind="stable")[:MAX_SHOWN])
+        title, corner = "The class capsules", "class\nscore"
+        headings = [f"{names[label]}\n{scores[label]:.2f}" for label in shown]
+    else:
+        shown = np.arange(maps.shape[1])[:MAX_SHOWN]
+        title, corner, headings = f"Layer {number}", "output", [str(each) for each in shown]
+    maps = maps[:, shown]
+    return MapTable(
+        title=f"{title} ({stage['kind']})",
+        corner=corner,
+        rows=rows,
         columns=headings,
-        maps=maps,
-        even=1 / routing.choices[0],
+        maps=maps.mean(2)
+        if maps.ndim == 5
+        else np.expand_dims(maps, tuple(range(2, 6 - maps.ndim))),
+        even=1 / routing.choices[stages[-1]],
+        by_position=stage["by_position"],
+        meaning=_MEANINGS[stage["sums_over"], stage["by_position"]],
     )
-    return [table]
-
-
-def _layers(routing: Routing, image: int, names: Sequence[str]) -> list[MapTable]:
-    tables = []
-    for layer, stage in enumerate(routing.maps, start=1):
-        maps = stage[image].transpose(3, 2, 0, 1)[:MAX_SHOWN]
-        if layer == len(routing.maps):
-            shown, headings = _shown_classes(routing.scores[image], names)
-            title, corner = f"Layer {layer}: the class capsules", "class\nscore"
-        else:
-            shown = np.arange(maps.shape[1])[:MAX_SHOWN]
-            headings = [str(channel) for channel in shown]
-            title, corner = f"Layer {layer}: at each position", "output"
-        table = MapTable(
-            title=title,
-            corner=corner,
-            rows=[f"input {channel}" for channel in range(len(maps))],
-            columns=headings,
-            maps=maps[:, shown],
-            even=1 / routing.choices[layer - 1],
-        )
-        tables.append(table)
-    return tables

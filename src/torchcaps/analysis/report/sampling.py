@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchcaps.analysis.report.budget import Budget
+
 _MAX_SCORED = 10_000
 _EXAMPLES = 10
 _MAX_ROUTED = 32
+_MAX_DECODED = 300
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -16,16 +19,17 @@ class Sample:
     scored: np.ndarray
     examples: np.ndarray
     example_classes: np.ndarray  # The true class that each example stands for; −1 if it has none.
+    decoded: np.ndarray  # Some of `scored`.
     routed: np.ndarray
     moved: np.ndarray
     moved_classes: np.ndarray
     distorted: np.ndarray
 
 
-def choose(labels: np.ndarray, *, samples: int, image: int | None, seed: int) -> Sample:
+def choose(labels: np.ndarray, budget: Budget, *, image: int | None, seed: int) -> Sample:
     """Draws at random where an accuracy is estimated, and evenly over the classes elsewhere."""
     order = np.random.default_rng(seed).permutation(len(labels))
-    rows, classes = _each_class_in_turn(labels, order, max(_EXAMPLES, (samples + 1) // 2))
+    rows, classes = _each_class_in_turn(labels, order, max(_EXAMPLES, budget.moved))
     by_class = np.argsort(classes[:_EXAMPLES], kind="stable")
     examples = dict(zip(rows[by_class].tolist(), classes[by_class].tolist(), strict=True))
     if image is not None or not examples:
@@ -33,13 +37,14 @@ def choose(labels: np.ndarray, *, samples: int, image: int | None, seed: int) ->
         label = labels[first] if labels.ndim == 1 else next(iter(np.flatnonzero(labels[first])), -1)
         examples = {first: int(label)} | examples
     return Sample(
-        scored=np.sort(order[: max(_MAX_SCORED, samples)]),
+        scored=np.sort(order[: max(_MAX_SCORED, budget.distorted)]),
         examples=np.array(list(examples)),
         example_classes=np.array(list(examples.values())),
-        routed=order[: min(_MAX_ROUTED, samples)],
-        moved=rows[: (samples + 1) // 2],
-        moved_classes=classes[: (samples + 1) // 2],
-        distorted=order[:samples],
+        decoded=order[:_MAX_DECODED],
+        routed=order[: min(_MAX_ROUTED, budget.distorted)],
+        moved=rows[: budget.moved],
+        moved_classes=classes[: budget.moved],
+        distorted=order[: budget.distorted],
     )
 
 

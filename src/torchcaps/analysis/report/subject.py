@@ -6,91 +6,95 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchcaps import files
-from torchcaps.analysis.inference import Progress, array, batches, evaluating, for_model
+from torchcaps.analysis.inference import Progress, array, batches
+from torchcaps.analysis.mistakes import as_present
 from torchcaps.checkpoint import Run, load, read_run
-from torchcaps.data import Split, load_data
+from torchcaps.data import Split
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.cases import Cases, open_cases
+from torchcaps.inference.familiarity import familiarity
+from torchcaps.inference.scoring import finite, forward_batches
 from torchcaps.models import Classifier
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Answers:
+    """A model's scores [B, J] and familiarity [B], and whether that is a measure of its own."""
+
+    scores: np.ndarray
+    familiarity: np.ndarray
+    has_own_familiarity: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A model and a split. Classes are numbered as in the report's main run, whichever this is."""
+    """A model and its cases. The methods number the classes as the report's main run does."""
 
     run: Run
     model: Classifier
-    split: Split
-    source: str
-    includes_training: bool
+    cases: Cases
     columns: np.ndarray  # This model's index of each of the main run's classes.
 
     @property
     def name(self) -> str:
         return self.run.path.resolve().name
 
-    def present(self, rows: np.ndarray) -> np.ndarray:
+    @property
+    def split(self) -> Split:
+        return self.cases.split
+
+    def present(self, rows: np.ndarray | slice) -> np.ndarray:
         """The labels of these images as bool [B, J]."""
-        labels = self.split.labels.numpy()[rows]
-        return labels if labels.ndim == 2 else labels[:, None] == np.arange(len(self.columns))
+        return as_present(self.split.labels.numpy()[rows], len(self.columns))[:, self.columns]
 
-    def own_labels(self, rows: np.ndarray) -> Tensor:
-        """The labels of these images with the classes numbered as in this model."""
-        labels = self.split.labels.numpy()[rows]
-        own = labels[:, self.columns.argsort()] if labels.ndim == 2 else self.columns[labels]
-        return torch.from_numpy(own)
-
-    def scores(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
-        """The scores [B, J] of these images, which are read a batch at a time."""
-        parts = []
-        with evaluating(self.model):
-            for part in batches(self.model, len(rows)):
-                images = for_model(self.model, self.split.images(rows[part]))
-                parts.append(array(self.model(images).scores))
-                if progress:
-                    progress(len(images))
-        return np.concatenate(parts)[:, self.columns]
+    def answers(self, rows: np.ndarray, progress: Progress = None) -> Answers:
+        """The answers to these images, which are read a batch at a time."""
+        parts = ((self.split.images(rows[part]), None) for part in batches(self.model, len(rows)))
+        scores, familiar = [], []
+        for out, images, _ in forward_batches(self.model, parts):
+            scores.append(array(finite(out.scores)))
+            familiar.append(array(familiarity(out)))
+            if progress:
+                progress(len(images))
+        return Answers(
+            scores=np.concatenate(scores)[:, self.columns],
+            familiarity=np.concatenate(familiar),
+            has_own_familiarity=out.familiarity is not None,
+        )
 
 
 def open_subject(
-    folder: files.PathLike,
-    source: Any,
-    device: str | torch.device,
-    reading: Mapping[str, Any],
-    *,
-    like: Subject | None = None,
+    folder: files.PathLike, source: Any, options: Mapping[str, Any], device: str | torch.device
 ) -> Subject:
-    """Loads a run and its data; with `like`, the same images in this run's own preprocessing."""
+    """Loads a run, and its data as `evaluate` does."""
+    run, model = read_run(folder), load(folder, device=device)
+    cases = open_cases(folder, source, options)
+    return Subject(run=run, model=model, cases=cases, columns=np.arange(len(run.class_names)))
+
+
+def open_compared(folder: files.PathLike, main: Subject, device: str | torch.device) -> Subject:
+    """Another run on the same images, in its own preprocessing."""
     run = read_run(folder)
-    main = run if like is None else like.run
-    if differing := sorted(set(run.class_names) ^ set(main.class_names)):
-        raise TorchcapsError(
-            f"{run.path} cannot be compared with {main.path}: only one of them has the class "
-            f"{differing[0]!r}"
-        )
-    if run.multi_label != main.multi_label:
-        raise TorchcapsError(
-            f"{run.path} cannot be compared with {main.path}: only one of them is multi-label"
-        )
-    model = load(folder, device=device)
-    if like is not None and run.preprocessing == main.preprocessing:
-        split, includes_training, name = like.split, like.includes_training, like.source
-    else:
-        data = load_data(
-            source,
-            class_names=main.class_names,
-            preprocessing=run.preprocessing,
-            multi_label=main.multi_label,
-            **reading,
-        )
-        (split, includes_training), name = data.for_evaluation(), data.source
-    return Subject(
+    refusal = f"{run.path} cannot be compared with {main.run.path}"
+    if differing := sorted(set(run.class_names) ^ set(main.run.class_names)):
+        raise TorchcapsError(f"{refusal}: only one of them has the class {differing[0]!r}")
+    if run.multi_label != main.run.multi_label:
+        raise TorchcapsError(f"{refusal}: only one of them is multi-label")
+    if run.preprocessing.dims != main.run.preprocessing.dims:
+        raise TorchcapsError(f"{refusal}: their inputs have different numbers of axes")
+    other = Subject(
         run=run,
-        model=model,
-        split=split,
-        source=name,
-        includes_training=includes_training,
-        columns=np.array([run.class_names.index(name) for name in main.class_names]),
+        model=load(folder, device=device),
+        cases=open_cases(folder, main.cases.source, main.cases.options),
+        columns=np.array([run.class_names.index(name) for name in main.run.class_names]),
     )
+    if not np.array_equal(other.present(slice(None)), main.present(slice(None))) or any(
+        other.split.name(row) != main.split.name(row) for row in range(len(main.split))
+    ):
+        raise TorchcapsError(
+            f"{refusal}: by its own options it reads other cases or labels from "
+            f"{main.cases.data.source}. Give the flags that both should use, such as --label-column"
+        )
+    return other
