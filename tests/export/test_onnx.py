@@ -11,14 +11,18 @@ from torchcaps import TorchcapsError, nn
 from torchcaps.cli import main
 from torchcaps.data import Preprocessing
 from torchcaps.export import export_onnx, onnx_file
+from torchcaps.models import list_models
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
+# The two heads are exported in test_reproducing.py.
+@pytest.mark.parametrize("model", [n for n in list_models() if "head" not in n], indirect=True)
 def test_the_command_writes_one_file_that_serves_any_batch(model, images, tmp_path, capfd):
     model.class_names = ["cat", "Hund, groß", '"7"']
     model.preprocess = Preprocessing(model.config.input_shape, fit="crop", background="dark")
+    model.familiarity_threshold = 0.25
     torchcaps.save(model, tmp_path / "run")
     out = tmp_path / "new folder" / "model.onnx"
     assert not main(["export", str(tmp_path / "run"), "--out", str(out)])
@@ -40,6 +44,7 @@ def test_the_command_writes_one_file_that_serves_any_batch(model, images, tmp_pa
     assert metadata["class_names"] == model.class_names
     assert Preprocessing.from_dict(metadata["preprocessing"]) == model.preprocess
     assert (metadata["model"]["name"], metadata["multi_label"]) == (model.name, False)
+    assert metadata["familiarity_threshold"] == 0.25
 
 
 def test_a_model_in_training_is_exported_unchanged(capsnet, tmp_path):

@@ -1,12 +1,14 @@
 """Export to ONNX, checked in onnxruntime before anything is written."""
 
 import copy
+import io
 import json
 import logging
 import os
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,14 +27,23 @@ from torchcaps.nn import set_backend
 _TOLERANCE = 1e-4
 _OPSET = 18
 _MAX_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less room for the graph.
+_METADATA = (
+    "class_names",
+    "preprocessing",
+    "multi_label",
+    "familiarity_threshold",
+    "model",
+    "torchcaps_version",
+)
 
 
 def export_onnx(run: Classifier | files.PathLike, out: files.PathLike) -> float:
     """Writes a model as one ONNX file, once onnxruntime has reproduced its outputs to 1e-4.
 
-    The file takes `images`, float32 [batch, C, H, W] in 0..1, and gives `scores` [batch, J] and,
-    for a capsule network, `capsules` [batch, J, D]. Its metadata holds the class names and the
-    preprocessing as JSON. It needs the `onnx` extra.
+    The file takes `images`, a float32 batch as the model's preprocessing gives it, and gives
+    `scores` [batch, J]; for a capsule network `capsules` [batch, J, D]; and `familiarity` [batch]
+    if that is not just the highest score. Its metadata holds the class names, the preprocessing
+    and the threshold of familiarity as JSON. It needs the `onnx` extra.
 
     Args:
         run: A run folder, or a model from `create_model` or `load`, which is left unchanged.
@@ -42,8 +53,8 @@ def export_onnx(run: Classifier | files.PathLike, out: files.PathLike) -> float:
         The largest difference between onnxruntime's outputs and PyTorch's in the check.
 
     Raises:
-        TorchcapsError: The extra is missing, the check failed or the file cannot be written.
-            Whatever was at `out` is then untouched.
+        TorchcapsError: The extra is missing, ONNX cannot express the model, the check failed or
+            the file cannot be written. Whatever was at `out` is then untouched.
 
     Examples:
         >>> import tempfile
@@ -79,7 +90,8 @@ class _Outputs(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         out = self.model(images)
-        return {"scores": out.scores} | ({} if out.capsules is None else {"capsules": out.capsules})
+        outputs = {name: getattr(out, name) for name in ("scores", "capsules", "familiarity")}
+        return {name: value for name, value in outputs.items() if value is not None}
 
 
 def _require_extra() -> None:
@@ -113,35 +125,52 @@ def _own_copy(model: Classifier | files.PathLike) -> Classifier:
 
 def _metadata(model: Classifier) -> dict[str, str]:
     record = json.loads(record_text(model, {}))
-    keys = ("class_names", "preprocessing", "multi_label", "model", "torchcaps_version")
-    return {key: json.dumps(record[key]) for key in keys}
+    return {key: json.dumps(record[key]) for key in _METADATA}
 
 
-def _probes(shape: tuple[int, int, int]) -> list[Tensor]:
-    """Batches of 1, 5 and 2 images: noise, smooth blobs, black and white."""
+def _probes(shape: tuple[int, ...]) -> list[Tensor]:
+    """Batches of 1, 5 and 2 inputs: noise, smooth blobs, black and white."""
     generator = torch.Generator().manual_seed(0)
     noise = torch.rand(3, *shape, generator=generator, dtype=torch.float32, device="cpu")
-    coarse = torch.rand(3, shape[0], 7, 7, generator=generator, dtype=noise.dtype, device="cpu")
-    blobs = F.interpolate((coarse > 0.7).float(), shape[1:], mode="bilinear")
+    dims = len(shape) - 1
+    size = (3, shape[0], *[7] * dims)
+    coarse = torch.rand(size, generator=generator, dtype=noise.dtype, device="cpu")
+    mode = ("linear", "bilinear", "trilinear")[dims - 1]
+    blobs = F.interpolate((coarse > 0.7).float(), shape[1:], mode=mode)
     plain = torch.stack([torch.zeros_like(noise[0]), torch.ones_like(noise[0])])
-    return list(torch.cat([blobs, plain, noise]).split([1, 5, 2]))
+    inputs = torch.cat([blobs, plain, noise])
+    if dims == 1:  # Signals are standardised, and so have both signs.
+        inputs = 4 * inputs - 2
+    return list(inputs.split([1, 5, 2]))
 
 
 def _translate(
     network: nn.Module, example: Tensor, outputs: list[str], metadata: dict[str, str]
 ) -> bytes:
-    with _quiet_exporter():
-        program = torch.onnx.export(
-            network,
-            (example.clone(),),
-            dynamo=True,
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            input_names=["images"],
-            output_names=outputs,
-            opset_version=_OPSET,
-            verbose=False,
-        )
-    assert program is not None
+    from onnxscript import optimizer
+
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                network,
+                (example.clone(),),
+                dynamo=True,
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                input_names=["images"],
+                output_names=outputs,
+                opset_version=_OPSET,
+                optimize=False,
+                verbose=False,
+            )
+            assert program is not None
+            # Not the whole optimizer, which takes an epsilon below 1e-8 for zero and drops it.
+            optimizer.inline(program.model)
+            optimizer.fold_constants(program.model, onnx_shape_inference=True)
+            optimizer.remove_unused_nodes(program.model)
+    except torch.onnx.OnnxExporterError as error:
+        raise TorchcapsError(
+            f"PyTorch cannot translate this model to ONNX, so nothing was written: {_cause(error)}"
+        ) from error
     proto = program.model_proto
     graph = proto.graph
     # The exporter's notes include stack traces, and so the paths of the author's machine.
@@ -153,19 +182,31 @@ def _translate(
     return proto.SerializeToString()
 
 
+def _cause(error: BaseException) -> str:
+    """The first error's first line, out of the exporter's pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    line = str(error).strip().partition("\n")[0][:200]
+    if "DataDependent" in type(error).__name__:
+        line = "its code branches on a tensor's values, which torch.where or torch.cond can replace"
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = tuple(str(Path(str(each.__file__)).parent) + os.sep for each in (torch, files))
+    own = [f for f in frames if f.name == "forward" and not f.filename.startswith(libraries)]
+    return line + "".join(f" ({frame.filename}, line {frame.lineno})" for frame in own[-1:])
+
+
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """Hides what the exporter says about torchvision and its own deprecations."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """Hides the exporter's notes on torchvision, its deprecations and its half-made graphs."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore", FutureWarning)
             warnings.simplefilter("ignore", DeprecationWarning)
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(before)
 
 
 def _check(content: bytes, batches: list[Tensor], expected: list[dict[str, Tensor]]) -> float:
@@ -185,7 +226,9 @@ def _check(content: bytes, batches: list[Tensor], expected: list[dict[str, Tenso
     for arrays, outputs in zip(results, expected, strict=True):
         for array, (name, value) in zip(arrays, outputs.items(), strict=True):
             alike = array.shape == value.shape
-            difference = float(abs(array - value.numpy()).max()) if alike else float("inf")
+            # Unlike scores and capsules, a distance has no bound, so its error is relative.
+            unit = value.abs().clamp(min=1).numpy() if name == "familiarity" else 1
+            difference = float((abs(array - value.numpy()) / unit).max()) if alike else float("inf")
             if not difference <= _TOLERANCE:
                 raise TorchcapsError(
                     f"onnxruntime's {name} differ from PyTorch's by {difference:.1e}, more than "
