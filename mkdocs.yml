@@ -16,6 +16,7 @@ nav:
       - Which model should I use?: choosing.md
       - Your own data: your-data.md
       - Training: training.md
+      - Evaluating and predicting: evaluation.md
       - Your own network or routing: extending.md
       - Analysis: analysis.md
       - Layers: layers.md

@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
 
@@ -13,8 +15,10 @@ from torchcaps import load
 from torchcaps.checkpoint import read_run
 from torchcaps.cli import main
 from torchcaps.cli.values import assignments
+from torchcaps.inference import prediction
 
 NAMES = ("[red]top[/]", "=middle", "bottom\x1b[2J")
+FAMILIAR = ("familiar", "familiarity")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +103,7 @@ def test_predict(command):
     lines = [json.loads(line) for line in out.splitlines()]
     assert (status, err) == (0, "")
     assert [line["label"] for line in lines[1:3]] == list(NAMES[:2])
-    assert list(lines[0]) == ["path", "label", "score", "scores", "capsules"]
+    assert list(lines[0]) == ["path", "label", "score", "scores", "capsules", *FAMILIAR, "row"]
     assert lines[0]["path"] == "pictures/2.png"
     _, out, _ = command("predict run pictures")
     assert out.startswith("pictures/0.png  [red]top[/]  (") and "\x1b" not in out
@@ -133,7 +137,7 @@ def test_info(command):
         ("train", "--out"),
         ("train --out new --epochs many", "many"),
         ("train --out new --epochs -1", "at least 1"),
-        ("train --out new --model resnet", "capsnet, ar-capsnet, ar-capsnet-small, cnn"),
+        ("train --out new --model resnet", "capsnet, ar-capsnet, ar-capsnet-small, capsule-head"),
         ("train --out new --minutes 0", "above 0"),
         ("train --out new --minutes 1 --epochs 1", "give one"),
         ("train --out new --data multimnist:absent", "'absent' is neither"),
@@ -148,7 +152,7 @@ def test_info(command):
         ("evaluate run --batch-size 0", "at least 1"),
         ("predict run", "IMAGES"),
         ("predict run absent.png", "absent.png"),
-        ("predict run bars.npz", "not an image"),
+        ("predict run run/run.json", "not an image"),
         ("predict run pictures --capsules", "--json or --csv"),
         ("predict run pictures --csv bars.npz", "not a file of predictions"),
         ("predict run pictures --csv absent/out.csv", "does not exist"),
@@ -181,3 +185,61 @@ def test_a_run_loads_in_a_new_process_from_its_path_alone(folder, tmp_path):
     model = load(folder / "run")
     expected = model(model.preprocess(Image.open(picture))[None]).scores[0].tolist()
     assert list(json.loads(done.stdout)["scores"].values()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_predict_says_what_is_familiar_and_shows_the_evidence(command, tmp_path):
+    flags = ["--json", "--csv", str(tmp_path / "out.csv"), "--explain", str(tmp_path / "why")]
+    status, out, err = command(["predict", "run", "pictures", "pictures/0.png", *flags])
+    results = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and "Wrote 4 rows" in err and "Wrote 4 pictures" in err
+    assert {result["evidence"] for result in results} == set(map(str, tmp_path.glob("why/*")))
+    threshold = read_run("run").familiarity_threshold
+    rows = csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text()))
+    lines = command("predict run pictures pictures/0.png")[1].splitlines()
+    for result, row, line in zip(results, rows, lines, strict=True):
+        assert result["familiar"] is (result["score"] >= threshold)
+        assert [json.loads(row[key]) for key in FAMILIAR] == [result[key] for key in FAMILIAR]
+        assert line.endswith(")  familiar" if result["familiar"] else ")  not familiar")
+        with Image.open(row["evidence"]) as picture:
+            assert picture.text["Source"] == result["path"]
+    assert command("predict ar-capsnet-small.mnist pictures/0.png")[1].endswith(")\n")
+
+
+@pytest.mark.parametrize("form", ["", "--json", "--csv -"])
+def test_predict_prints_a_batch_before_it_scores_the_next(command, monkeypatch, capsys, form):
+    printed, real = [], prediction._answers
+
+    def answers(*arguments):
+        printed.append(capsys.readouterr().out.count("pictures/"))
+        return real(*arguments)
+
+    monkeypatch.setattr(prediction, "_answers", answers)
+    assert command(f"predict run pictures --batch-size 1 {form}")[0] == 0
+    assert printed == [0, 1, 1]
+
+
+@pytest.mark.parametrize("line", ["info", "--help", "evaluate run", "predict run pictures --csv -"])
+def test_a_closed_standard_output_is_no_error(command, monkeypatch, line):
+    monkeypatch.setattr(sys, "stdout", None)  # As Python starts after `>&-`.
+    assert command(line)[0] == 0
+
+
+def test_warnings_do_not_join_the_results_when_standard_error_is_closed(command, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert json.loads(command("evaluate run --json")[1])["count"] == 48
+
+
+def test_a_reader_that_has_left_gets_no_traceback(command, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:  # Closing it would raise, if any output still waited.
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert command("predict run pictures --json") == (141, "", "")
+
+
+def test_a_run_of_an_unknown_model_points_to_import(command, tmp_path):
+    run = shutil.copytree("run", tmp_path / "run")
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"capsnet"', '"mine"'))
+    for name, *rest in ["evaluate"], ["predict", "pictures"], ["export", "--out", "a.onnx"]:
+        status, _, err = command([name, str(run), *rest])
+        assert status == 1 and "'mine'" in err and "--import" in err

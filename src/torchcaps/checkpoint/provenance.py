@@ -15,7 +15,7 @@ import torch
 
 from torchcaps.checkpoint import layout
 from torchcaps.checkpoint.record import Run
-from torchcaps.data import Data, Split
+from torchcaps.data import Data, Preprocessing, Split
 from torchcaps.data.listing import SPLITS, is_litter, split_named
 from torchcaps.data.parts import rows_per_chunk
 from torchcaps.data.pictures import has_image_suffix
@@ -24,6 +24,7 @@ from torchcaps.errors import TorchcapsError
 
 Digests = dict[str, np.ndarray]  # Sorted int64 under "train", "validation" and "groups".
 
+_SURVEYED = 200  # Training images, which show whether they are centred.
 # The record's own entries settle these keywords of `load_data`.
 _SETTLED = (
     "class_names",
@@ -91,12 +92,27 @@ def describe_data(
         "checksums": {name: f"{_checksum(splits[name], images[name]):016x}" for name in splits},
         "files": _file_stamp(source, data),
         **({"fold": fold._asdict()} if fold else {}),
+        "centred": _is_centred(data),
     }
     images.pop("test", None)
     groups = [group_digests(splits[name]) for name in images]
     if known := [each for each in groups if each is not None]:
         images["groups"] = np.concatenate(known)
     return table, {name: np.unique(values) for name, values in images.items()}
+
+
+def _is_centred(data: Data) -> bool:
+    """Whether nearly all training images show one large mark amid a plain ground, like MNIST."""
+    if data.train is None or data.preprocessing.background is None:
+        return False
+    rows = torch.linspace(0, len(data.train) - 1, min(len(data.train), _SURVEYED)).long()
+    images = (data.train.images(row[None])[0] for row in rows)
+    return sum(map(data.preprocessing._looks_adrift, images)) <= 0.02 * len(rows)
+
+
+def learned_centred(run: Run | None, preprocessing: Preprocessing) -> bool:
+    """Whether small or off-centre ink is new to a run. Without a record, if it has MNIST's size."""
+    return bool(_table(run).get("centred", preprocessing.shape == (1, 28, 28)))
 
 
 def write_digests(folder: Path, digests: Digests, *, init: Path | None = None) -> None:
@@ -187,6 +203,16 @@ def read_known_data(run: Run) -> KnownData:
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise TorchcapsError(f"{run.path}: the record of its data is damaged ({error!r})") from None
+
+
+def reading_options(run: Run | None) -> dict[str, Any]:
+    """`KnownData.options`, or none for a run that has no such record."""
+    return (read_known_data(run).options or {}) if run and "location" in _table(run) else {}
+
+
+def _table(run: Run | None) -> dict[str, Any]:
+    table = run.training.get("data") if run else None
+    return table if isinstance(table, dict) else {}
 
 
 def _is_open(option: str, value: Any) -> bool:

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Args:
         arguments: By default those of the process.
     """
+    _open_closed_streams()
     app = App(
         name="torchcaps",
         help="Train, evaluate and look inside capsule networks.",
@@ -59,7 +61,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         tell(f"error: {error}")
         return 2
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141  # As after SIGPIPE, which Windows lacks.
     except (TorchcapsError, OSError) as error:
         tell(f"error: {error}")
@@ -71,7 +72,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        _flush_or_drop_output()
     return 0
+
+
+def _open_closed_streams() -> None:
+    """What was closed, as by `>&-`, takes nothing, and leaves its number to no other file."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
+
+
+def _flush_or_drop_output() -> None:
+    """What cannot be written, to a closed pipe or a full disk, would fail again as Python exits."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _with_imports(command: Callable[..., None]) -> Callable[..., None]:

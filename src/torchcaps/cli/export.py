@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchcaps.messages import printable
+from torchcaps.cli.terminal import show
 
 
 def export(run: Path, /, *, out: Path) -> None:
@@ -15,4 +15,4 @@ def export(run: Path, /, *, out: Path) -> None:
     from torchcaps.export import export_onnx
 
     difference = export_onnx(run, out)
-    print(f"Wrote {printable(str(out))}; onnxruntime agrees with PyTorch to {difference:.1e}.")
+    show(f"Wrote {out}; onnxruntime agrees with PyTorch to {difference:.1e}.")

@@ -17,8 +17,13 @@ from torchcaps.messages import printable
 
 def show(line: str = "") -> None:
     """Prints one line of a result, whatever the terminal's encoding."""
+    print(encodable(printable(line)))
+
+
+def encodable(text: str) -> str:
+    """The text, with whatever standard output cannot encode spelled out."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show_table(rows: Sequence[Sequence[object]]) -> None:

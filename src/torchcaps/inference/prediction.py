@@ -1,52 +1,67 @@
-"""`predict`: labels and scores for pictures."""
+"""`predict`: labels and scores for pictures, signals or volumes."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchcaps.data import Preprocessing, find_images, read_image
+from torchcaps.checkpoint import provenance
+from torchcaps.checkpoint.record import read_record
+from torchcaps.data import Preprocessing
+from torchcaps.data.inputs import Inputs, Item
+from torchcaps.data.kinds import NOUNS
+from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
-from torchcaps.inference.scoring import THRESHOLD, finite, opened
+from torchcaps.inference.familiarity import familiarity
+from torchcaps.inference.scoring import THRESHOLD, finite, forward_batches, opened
 from torchcaps.messages import format_list, warn
 from torchcaps.models import Classifier, Output
-from torchcaps.models.base import evaluating
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
 
+Explain = Callable[[Classifier, Tensor, Sequence[str]], Sequence[Path]]
 
+
+@host_by_default()
 def predict(
     run: PathLike | Classifier,
     images: Any,
     *,
     invert: bool = False,
     capsules: bool = False,
+    fit: str | None = None,
+    skip_damaged: bool = False,
     batch_size: int = 128,
     device: str | torch.device = "auto",
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Labels pictures, after the run's own preprocessing.
+    """Labels pictures, signals or volumes, after the run's own preprocessing.
 
-    A warning names pictures that are dark on light when the model learned light on dark, or the
-    reverse.
+    A warning names pictures that are unlike the training images: dark on light when those were
+    light on dark, or the reverse; or with small or off-centre ink when those were centred.
 
     Args:
         run: A run folder, or a model.
-        images: A file, a folder, a PIL image or one image as an array; or a list of these.
+        images: A file, a folder, a PIL image, or an array of one input or of many; or a list of
+            these.
         invert: Whether light and dark change places first.
         capsules: Whether to add each class's capsule vector.
-        batch_size: The images in one pass.
+        fit: In place of the run's: "stretch", "crop", "pad", or "content" to find and centre ink.
+        skip_damaged: Whether to go on, with a warning, without files that cannot be read.
+        batch_size: The inputs in one pass.
         device: Where a run folder's model is put.
         progress: Whether to show progress on standard error.
 
     Returns:
-        For each picture, plain JSON values: `path` (None for one in memory), the best `label`,
-        its `score`, and all `scores` by class name. A multi-label model adds `labels`, the
-        classes that score above 0.5; `capsules=True` adds `capsules` by class name.
+        For each input, plain JSON values: `path` (None for one in memory), its `row` if that file
+        holds several, the best `label`, its `score`, all `scores` by class name, `familiarity`, and
+        `familiar`: whether that reaches the run's threshold, or None if it has none. A multi-label
+        model adds `labels`, the classes that score above 0.5; `capsules=True` adds `capsules`.
 
     Examples:
         >>> from PIL import Image
@@ -55,62 +70,118 @@ def predict(
         >>> result["score"] == result["scores"][result["label"]]
         True
     """
-    checked("batch_size", Count, batch_size)
-    model, preprocess, place = opened(run, device)
-    sources = _listed(images)
-    results: list[dict[str, Any]] = []
-    inverted: list[str] = []
-    with evaluating(model), ProgressBar("Predicting", len(sources), shown=progress) as bar:
-        for start in range(0, len(sources), batch_size):
-            chunk = sources[start : start + batch_size]
-            batch = [_converted(source, preprocess, invert) for source in chunk]
-            for index, (source, image) in enumerate(zip(chunk, batch, strict=True), start):
-                if preprocess.looks_inverted(image):
-                    inverted.append(str(source) if isinstance(source, Path) else f"image {index}")
-            results += _results(model, chunk, model(torch.stack(batch).to(place)), capsules)
-            bar.advance(len(chunk))
-    if inverted:
-        learned, seen = ("light", "dark") if preprocess.background == "dark" else ("dark", "light")
-        advice = "without --invert" if invert else "with --invert (invert=True)"
-        warn(
-            f"the model learned {learned} on {seen}, but got {seen} on {learned} in "
-            f"{format_list(inverted)}: try {advice}"
+    return list(
+        predictions(
+            run,
+            images,
+            invert=invert,
+            capsules=capsules,
+            fit=fit,
+            skip_damaged=skip_damaged,
+            batch_size=batch_size,
+            device=device,
+            progress=progress,
         )
-    return results
+    )
 
 
-def _listed(images: Any) -> list[Any]:
-    several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
-    sources: list[Any] = []
-    for given in images if several or hasattr(images, "__next__") else [images]:
-        sources += find_images(given) if isinstance(given, str | os.PathLike) else [given]
-    return sources
+def predictions(
+    run: PathLike | Classifier,
+    images: Any,
+    *,
+    invert: bool,
+    capsules: bool,
+    fit: str | None,
+    skip_damaged: bool,
+    batch_size: int,
+    device: str | torch.device,
+    progress: bool,
+    explain: Explain | None = None,
+) -> Generator[dict[str, Any], None, None]:
+    """`predict`'s results as they come, in the memory of one batch. Warnings come at the end.
+
+    `explain` writes a file for each of a batch of named inputs, which results give as `evidence`.
+    """
+    checked("batch_size", Count, batch_size)
+    model, preprocess, _ = opened(run, device)
+    if fit is not None:
+        preprocess = replace(preprocess, fit=fit)
+    record = None if isinstance(run, Classifier) else read_record(run)
+    unlike = _Unlike(preprocess, centred=provenance.learned_centred(record, preprocess))
+    inputs = Inputs(
+        images,
+        preprocess,
+        invert=invert,
+        skip_damaged=skip_damaged,
+        class_names=model.class_names,
+        options=provenance.reading_options(record),
+    )
+    unit = f"{NOUNS[preprocess.dims]}s"
+    with ProgressBar("Predicting", inputs.total, shown=progress, unit=unit) as bar:
+        for out, batch, items in forward_batches(model, _batches(iter(inputs), batch_size)):
+            unlike.look_at(items)
+            written = explain(model, batch, [item.name for item in items]) if explain else None
+            for index, answer in enumerate(_answers(model, out, capsules)):
+                path, row = items[index].path, items[index].row
+                evidence = {"evidence": str(written[index])} if written else {}
+                yield {"path": path and str(path), **answer, "row": row, **evidence}
+            bar.advance(len(items))
+    unlike.warn(invert)
 
 
-def _converted(source: Any, preprocess: Preprocessing, invert: bool) -> Tensor:
-    if not isinstance(source, Path):
-        return preprocess(source, invert=invert)
-    picture = read_image(source)
-    try:
-        return preprocess(picture, invert=invert)
-    except TorchcapsError as error:
-        raise TorchcapsError(f"{source}: {error}") from error
+def _batches(items: Iterator[Item], size: int) -> Iterator[tuple[Tensor, list[Item]]]:
+    while batch := list(islice(items, size)):
+        yield torch.stack([item.values for item in batch]), batch
 
 
-def _results(
-    model: Classifier, sources: Sequence[Any], out: Output, capsules: bool
-) -> list[dict[str, Any]]:
-    results = []
-    for source, row in zip(sources, finite(out.scores).tolist(), strict=True):
-        scores = dict(zip(model.class_names, row, strict=True))
+def _answers(model: Classifier, out: Output, capsules: bool) -> Iterator[dict[str, Any]]:
+    if capsules and out.capsules is None:
+        raise TorchcapsError(f"a {model.name} has no capsules to give")
+    names, threshold = model.class_names, model.familiarity_threshold
+    vectors = out.capsules.cpu() if capsules and out.capsules is not None else None
+    rows = zip(finite(out.scores), finite(familiarity(out)).tolist(), strict=True)
+    for index, (row, value) in enumerate(rows):
+        scores = dict(zip(names, row.tolist(), strict=True))
         label = max(scores, key=scores.__getitem__)
-        path = str(source) if isinstance(source, Path) else None
-        results.append({"path": path, "label": label, "score": scores[label], "scores": scores})
+        answer: dict[str, Any] = {"label": label, "score": scores[label], "scores": scores}
         if model.multi_label:
-            results[-1]["labels"] = [name for name, score in scores.items() if score > THRESHOLD]
-    if capsules:
-        if out.capsules is None:
-            raise TorchcapsError(f"a {model.name} has no capsules to give")
-        for result, vectors in zip(results, out.capsules.tolist(), strict=True):
-            result["capsules"] = dict(zip(model.class_names, vectors, strict=True))
-    return results
+            answer["labels"] = [name for name, score in scores.items() if score > THRESHOLD]
+        if vectors is not None:
+            answer["capsules"] = dict(zip(names, vectors[index].tolist(), strict=True))
+        familiar = None if threshold is None else value >= threshold
+        yield answer | {"familiar": familiar, "familiarity": value}
+
+
+class _Unlike:
+    """Gathers the pictures that differ from the training images in a way that a flag mends."""
+
+    def __init__(self, preprocess: Preprocessing, *, centred: bool) -> None:
+        self._preprocess, self._centred = preprocess, centred
+        self._inverted: list[str] = []
+        self._adrift: list[str] = []
+
+    def look_at(self, items: Sequence[Item]) -> None:
+        for image, name, *_ in items:
+            if self._preprocess.looks_inverted(image):
+                self._inverted.append(name)
+            if self._centred and self._preprocess._looks_adrift(image):
+                self._adrift.append(name)
+
+    def warn(self, invert: bool) -> None:
+        content = '--fit content (fit="content")'
+        if self._inverted:
+            is_dark = self._preprocess.background == "dark"
+            learned, seen = ("light", "dark") if is_dark else ("dark", "light")
+            advice = "without --invert" if invert else "with --invert (invert=True)"
+            if self._centred:
+                advice += f", or {content}, which also finds and centres the ink"
+            warn(
+                f"the model learned {learned} on {seen}, but got {seen} on {learned} in "
+                f"{format_list(self._inverted)}: try {advice}"
+            )
+        inverted = set(self._inverted)
+        if adrift := [name for name in self._adrift if name not in inverted]:
+            warn(
+                "the model learned large, centred marks, but the ink is small, faint or off-centre "
+                f"in {format_list(adrift)}: try {content}"
+            )
