@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from torchcaps.nn.dense import DenseLayer
 from torchcaps.nn.routing.base import Routed, initialise_for_squash
-from torchcaps.nn.routing.dynamic import route_dynamically
+from torchcaps.ops import dynamic
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
 
@@ -62,10 +62,9 @@ class DynamicCapsules(DenseLayer):
     def _call_routing(
         self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
     ) -> Routed:
-        options = self.bias, self.iterations, self.leaky, self.detach
-        return route_dynamically(
-            u, self.weight, activation, mask, *options, keep_couplings, self.backend
-        )
+        options = self.bias, self.iterations, self.leaky, self.detach, keep_couplings, self.backend
+        v, couplings = dynamic.route(u, self.weight, activation, mask, *options)
+        return Routed(v, None, couplings)
 
     def _is_leaky(self) -> bool:
         return self.leaky

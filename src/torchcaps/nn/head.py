@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchcaps.nn.routed import RoutedLayer
 from torchcaps.nn.routing.base import Routed, RoutingAlgorithm
-from torchcaps.nn.routing.dynamic import route_dynamically
+from torchcaps.ops import dynamic
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_mask
 from torchcaps.ops.precision import at_least_float32, result_dtype
@@ -183,7 +183,8 @@ class CapsuleHead(RoutedLayer):
         if not self._algorithm_is_fixed:
             return super()._call_routing(u, activation, mask, keep_couplings)
         options = None, self.iterations, False, False, keep_couplings, self.backend
-        return route_dynamically(u, at_least_float32(self.weight), None, mask, *options)
+        v, couplings = dynamic.route(u, at_least_float32(self.weight), None, mask, *options)
+        return Routed(v, None, couplings)
 
     def _channels_last(self, features: Tensor) -> Tensor:
         check_alike("features", features, self.weight)

@@ -11,10 +11,9 @@ from torchcaps.nn.routing.base import (
     initialise_for_squash,
 )
 from torchcaps.nn.routing.registry import register_routing
-from torchcaps.ops import dynamic_routing
+from torchcaps.ops import dynamic
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
-from torchcaps.ops.dynamic import weighted
 
 
 @register_routing("dynamic")
@@ -51,8 +50,9 @@ class DynamicRouting(RoutingAlgorithm):
         return_couplings: bool = True,
         backend: Backend = "auto",
     ) -> Routed:
-        options = self.bias, self.iterations, self.leaky, self.detach
-        return route_dynamically(u, weight, activation, mask, *options, return_couplings, backend)
+        options = self.bias, self.iterations, self.leaky, self.detach, return_couplings, backend
+        v, couplings = dynamic.route(u, weight, activation, mask, *options)
+        return Routed(v, None, couplings)
 
     def vote_weights(self, couplings: Tensor) -> Tensor | None:
         return couplings if self.bias is None else None
@@ -65,35 +65,3 @@ class DynamicRouting(RoutingAlgorithm):
 
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}"
-
-
-def route_dynamically(
-    u: Tensor,
-    weight: Tensor,
-    activation: Tensor | None,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    iterations: int,
-    leaky: bool,
-    detach: bool,
-    keep_couplings: bool,
-    backend: Backend,
-) -> Routed:
-    if activation is not None:
-        options = bias, iterations, leaky, detach, mask, keep_couplings
-        v, couplings = weighted.route(u, weight, activation, *options)
-        return Routed(v, None, couplings)
-    result = dynamic_routing(
-        u,
-        weight,
-        iterations=iterations,
-        bias=bias,
-        leaky=leaky,
-        detach=detach,
-        mask=mask,
-        return_couplings=keep_couplings,
-        backend=backend,
-    )
-    if isinstance(result, Tensor):
-        return Routed(result, None, None)
-    return Routed(result[0], None, result[1])

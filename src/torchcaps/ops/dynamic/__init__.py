@@ -6,9 +6,12 @@ from torch import Tensor
 
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_counts
-from torchcaps.ops.dynamic import cpu, reference, triton
+from torchcaps.ops.dynamic import cpu, factorised, reference, triton
 from torchcaps.ops.precision import result_dtype, without_autocast
-from torchcaps.ops.votes import checked, routing_inputs
+from torchcaps.ops.votes import checked, input_weights, masked, routing_inputs
+
+# With fewer positions for each matrix, the factorised kernel leaves too many lanes idle.
+_FEWEST_POSITIONS = 4
 
 
 @overload
@@ -81,33 +84,54 @@ def dynamic_routing(
         >>> v.shape, couplings[0, 0, 0]
         (torch.Size([1, 2, 8]), tensor([0.5000, 0.5000]))
     """
-    check_backend(backend)
-    check_counts(iterations=iterations)
-    # A zero capsule casts zero votes, so no back end needs to know about padding.
-    x, weight = routing_inputs(u, weight, mask)
-    bias = None if bias is None else checked("bias", bias, weight.shape[1::2], u)
-    dtype = result_dtype(u)
-    with without_autocast(u):
-        v, couplings = _route(x, weight, bias, iterations, leaky, detach, return_couplings, backend)
-    if not return_couplings:
-        return v.to(dtype)
-    if mask is not None:
-        couplings = couplings * mask.unsqueeze(2)
-    return v.to(dtype), couplings.to(dtype)
+    options = iterations, leaky, detach, return_couplings, backend
+    v, couplings = route(u, weight, None, mask, bias, *options)
+    return v if couplings is None else (v, couplings)
 
 
-def _route(
+def route(
     u: Tensor,
     weight: Tensor,
+    activation: Tensor | None,
+    mask: Tensor | None,
     bias: Tensor | None,
     iterations: int,
     leaky: bool,
     detach: bool,
     keep_couplings: bool,
     backend: Backend,
+) -> tuple[Tensor, Tensor | None]:
+    """`dynamic_routing`, where `activation` [B, I] weighs the votes' sums but not their logits."""
+    check_backend(backend)
+    check_counts(iterations=iterations)
+    # A zero capsule casts zero votes, so no back end needs to know about padding.
+    x, weight = routing_inputs(u, weight, mask)
+    a = None if activation is None else input_weights(activation, u, mask)
+    bias = None if bias is None else checked("bias", bias, weight.shape[1::2], u)
+    dtype, options = result_dtype(u), (bias, iterations, leaky, detach)
+    with without_autocast(u):
+        v, couplings = _on_backend(x, weight, a, options, keep_couplings, backend)
+    return v.to(dtype), masked(couplings, mask).to(dtype) if keep_couplings else None
+
+
+def _on_backend(
+    u: Tensor,
+    weight: Tensor,
+    a: Tensor | None,
+    options: tuple[Tensor | None, int, bool, bool],
+    keep_couplings: bool,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor]:
-    if accepts("triton", backend, triton.unsupported_reason(u, weight, bias, backend)):
-        return triton.route(u, weight, bias, iterations, leaky, detach, keep_couplings)
-    if cpu_accepts(backend, u, weight, bias):
-        return cpu.route(u, weight, bias, iterations, leaky, detach, keep_couplings)
-    return reference.route(u, weight, bias, iterations, leaky, detach)
+    bias, I, T = options[0], u.shape[1], weight.shape[0]
+    if a is None and accepts(
+        "triton", backend, triton.unsupported_reason(u, weight, bias, backend)
+    ):
+        return triton.route(u, weight, *options, keep_couplings)
+    if cpu_accepts(backend, u, weight, bias, a):
+        if not keep_couplings and I >= _FEWEST_POSITIONS * T:
+            return factorised.route(u, weight, a, *options, fused=True)
+        if a is None:
+            return cpu.route(u, weight, *options, keep_couplings)
+    if a is None and I == T:
+        return reference.route(u, weight, *options)
+    return factorised.route(u, weight, a, *options)
