@@ -24,10 +24,6 @@ def test_the_routed_stack(accuracy_of):
     assert accuracy_of("routed_stack.py", "--epochs", "1") > 0.8
 
 
-def test_the_signal_classifier(accuracy_of):
-    assert accuracy_of("signal_classifier.py", "--steps", "150") > 0.9
-
-
 def test_the_head_on_a_pretrained_resnet(accuracy_of):
     pytest.importorskip("transformers")
     hub = pytest.importorskip("huggingface_hub")

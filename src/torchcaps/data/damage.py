@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from torchcaps.data.medical import MissingExtraError
 from torchcaps.data.parts import PictureSplit, RawSplit
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
@@ -17,6 +18,8 @@ def _failures(raw: RawSplit) -> dict[int, str]:
             for index in range(len(raw)):
                 try:
                     raw.pixels(index)
+                except MissingExtraError:
+                    raise
                 except TorchcapsError as error:
                     failures[index] = str(error)
                 bar.advance(1)

@@ -14,6 +14,7 @@ import torch
 from torchcaps.data import damage, limits
 from torchcaps.data.kinds import NOUNS
 from torchcaps.data.listing import find_inputs
+from torchcaps.data.medical import MissingExtraError
 from torchcaps.data.parts import ReadOptions, array_chunks, index_name
 from torchcaps.data.pixels import (
     Shape,
@@ -104,7 +105,7 @@ class Inputs:
         self._settings, self._invert, self._skips = preprocessing, invert, skip_damaged
         self._dims, given = preprocessing.dims, options or {}
         self._last = given.get("channels_last")
-        self._columns = {name: given.get(name) for name in _COLUMNS}
+        self._columns: dict[str, Any] = {name: given.get(name) for name in _COLUMNS}
         self._classes = None if class_names is None else tuple(class_names)
         self._read_file = FileReader(self._dims, preprocessing.shape, self._last)
         if hasattr(sources, "__next__"):
@@ -153,7 +154,7 @@ class Inputs:
                 try:
                     values = convert(self._settings, *entry.read(name), name, self._invert)
                 except TorchcapsError as error:
-                    if entry.path is None and not self._skips:
+                    if isinstance(error, MissingExtraError) or not (entry.path or self._skips):
                         raise
                     causes.append(str(error))
                     continue

@@ -17,6 +17,10 @@ DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 NIFTI_SUFFIXES = (".nii", ".nii.gz")
 
 
+class MissingExtraError(TorchcapsError):
+    """A file needs a package that is not installed: it is sound, and must not be skipped."""
+
+
 def is_dicom(path: Path, start: bytes) -> bool:
     """By a file's first 132 bytes, or by its name: old files have no mark. An index is none."""
     marked = start[128:132] == b"DICM" and path.name.casefold() != "dicomdir"
@@ -28,7 +32,7 @@ def _library(name: str, kind: str, path: Path) -> Iterator[Any]:
     try:
         module = importlib.import_module(name)
     except ImportError as error:
-        raise TorchcapsError(
+        raise MissingExtraError(
             f"{path} is a {kind} file, which needs the extra 'medical': "
             "pip install 'torchcaps[medical]'"
         ) from error

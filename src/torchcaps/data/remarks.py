@@ -50,4 +50,5 @@ def decoding(path: object) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise TorchcapsError(f"{path} cannot be read: {error.strerror}") from error
-        raise TorchcapsError(f"{path} is damaged or cut short: {error}") from error
+        cause = " ".join(str(error).split())
+        raise TorchcapsError(f"{path} is damaged or cut short: {cause}") from error

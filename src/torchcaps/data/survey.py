@@ -24,6 +24,9 @@ def choose_preprocessing(
     raw: RawSplit, dims: int, size: Shape | None, fit: str | None, scale: Range | None
 ) -> Preprocessing:
     """What suits these inputs, where `size`, `fit` and `scale` leave a choice."""
+    if dims != 2 and isinstance(raw, ArraySplit) and (before := raw.converted_by):
+        shape = (before.shape[0], *(size or before.shape[1:]))
+        return replace(before, shape=shape, fit=fit or before.fit)
     fit = fit or "stretch"
     Preprocessing((1, *(size or (1,) * dims)), fit=fit)  # a mistake shows before all is read
     if dims == 1:
@@ -101,8 +104,6 @@ def _for_volumes(raw: RawSplit, size: Shape | None, fit: str, scale: Range | Non
             "image_size and fit change that."
         )
     shape = (len(volume), *size)
-    if isinstance(raw, ArraySplit) and raw.converted_by:
-        return replace(raw.converted_by, shape=shape, fit=fit)
     if scale is None:
         scale = volumes.shared_range(seen, are_bytes)
         if scale is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchcaps.data.readers.table.sheet import is_missing, is_numeric
+from torchcaps.data.readers.table.sheet import as_number, is_missing, is_numeric
 from torchcaps.errors import TorchcapsError
 
 
@@ -20,8 +20,8 @@ def parse_samples(rows: Sequence[Sequence[str]], where: Callable[[int, int], str
     values = np.full((len(rows), len(rows[0])), np.nan)
     for row, cells in enumerate(rows):  # cell by cell, for blanks and to name the one at fault
         for column, cell in enumerate(cells):
-            if is_numeric(text := cell.strip().replace("−", "-")):
-                values[row, column] = float(text.replace(",", "."))
-            elif not is_missing(text):
+            if is_numeric(cell):
+                values[row, column] = as_number(cell)
+            elif not is_missing(cell):
                 raise TorchcapsError(f"{where(row, column)}: {cell[:60]!r} is not a number")
     return values

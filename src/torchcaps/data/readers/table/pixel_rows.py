@@ -19,6 +19,7 @@ from torchcaps.data.pixels import image_sides
 from torchcaps.data.readers.table.cells import read_groups, read_labels
 from torchcaps.data.readers.table.sheet import (
     Sheet,
+    as_number,
     is_index_heading,
     is_mostly_numbers,
     is_numeric,
@@ -55,7 +56,7 @@ def _likelier_end(sheet: Sheet, first: int, last: int) -> list[int]:
         cells = sheet.values(column)
         if not all(map(is_numeric, cells)):
             return 3
-        values = sorted({float(cell.replace(",", ".")) for cell in cells})
+        values = sorted(set(map(as_number, cells)))
         return 0 if len(values) < 2 else 1 + bool((np.diff(values) == 1).all())
 
     if likeness(first) == likeness(last):
@@ -186,8 +187,7 @@ def _numbers(batch: dict[int, Sequence[str]], sheet: Sheet, columns: Sequence[in
 
 
 def _number(sheet: Sheet, row: int, column: int, cell: str) -> float:
-    text = cell.strip().replace(",", ".").replace("−", "-")
-    if is_numeric(text) and abs(float(text)) < np.finfo(np.float32).max.item():
-        return float(text)
-    found = f"{cell[:60]!r} is not a number" if text else "the pixel is missing"
+    if is_numeric(cell) and abs(as_number(cell)) < np.finfo(np.float32).max.item():
+        return as_number(cell)
+    found = f"{cell[:60]!r} is not a number" if cell.strip() else "the pixel is missing"
     raise TorchcapsError(f"{sheet.where(row)}, column {sheet.column_name(column)}: {found}")

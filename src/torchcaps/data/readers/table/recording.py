@@ -15,6 +15,7 @@ from torchcaps.data.readers.table.numbers import parse_samples
 from torchcaps.data.readers.table.sheet import (
     Delimited,
     Row,
+    as_number,
     is_index_heading,
     is_label_heading,
     is_missing,
@@ -29,6 +30,7 @@ from torchcaps.messages import format_list
 _BATCH_ROWS = 2**14
 _CLOCK_WORDS = {"time", "times", "timestamp", "timestamps", "date", "datetime", "elapsed"}
 _COUNTER = re.compile(r"[nst]|ms|t(m?s|sec)|sec(ond)?s?|(sample|frame|step)s?(no|index|number)?")
+_NUMBER_OR_ERROR = r"[-+−]?([\d.,]+(e[-+]?\d+)?|[Ii]nf(inity)?)|#[A-Z/0]+[!?]"
 _ABOUT = re.compile(r"(subject|patient|participant|user|trial|session|record(ing)?)(id|no)?")
 
 
@@ -51,8 +53,8 @@ class Recording(Delimited):
             raise TorchcapsError(f"{path} has no samples: no row of it holds numbers")
         table = [cells for _, cells in self.start]
         first = counts.index(usual[0][0])
-        while first and all(is_numeric(cell) or is_missing(cell) for cell in table[first - 1]):
-            first -= 1  # a gap in the first samples must not pass for a title
+        while first and _is_flawed_sample(table, first - 1):
+            first -= 1
         first += _numbers_columns(table[first:])
         self._first, self._sample = self.start[first][0], table[first:]
         self._width = max(map(used_width, self._sample[:20]))
@@ -75,6 +77,8 @@ class Recording(Delimited):
             return "a channel in each row"
         uses = f"channels from the columns {self._names(self.channels)}"
         unused = [c for c in range(self._width) if c not in self.channels]
+        if self._first > 2:
+            uses += f", from row {self._first} on"
         return f"{uses}; not used: {self._names(unused)}" if unused else uses
 
     def read(self) -> np.ndarray:
@@ -126,7 +130,7 @@ class Recording(Delimited):
 
     def _find_channels(self) -> list[int]:
         filled = {column: self._values(column) for column in range(self._width)}
-        numeric = [c for c, cells in filled.items() if 2 * sum(map(is_numeric, cells)) > len(cells)]
+        numeric = [c for c, cells in filled.items() if 4 * sum(map(is_numeric, cells)) > len(cells)]
         found = [c for c in numeric if not (self._headings and _is_no_channel(self._headings[c]))]
         clocks = [c for c in numeric if self._headings and _is_clock(self._headings[c])]
         while len(found) > 1 and found[0] < 2 and _rises_evenly(filled[found[0]]):
@@ -150,6 +154,16 @@ class Recording(Delimited):
         return format_list([self._name(column) for column in columns], 12)
 
 
+def _is_flawed_sample(table: Sequence[Sequence[str]], row: int) -> bool:
+    """Whether a row above the first sound one has a gap or a typo, and is no title."""
+    cells = table[row]
+    if all(is_numeric(cell) or is_missing(cell) for cell in cells):
+        return True
+    headings = (above for above in table[:row] if not any(map(is_numeric, above)))
+    is_below_headings = any(len(above) == len(cells) for above in headings)
+    return is_below_headings and any(re.fullmatch(_NUMBER_OR_ERROR, cell.strip()) for cell in cells)
+
+
 def _is_clock(heading: str) -> bool:
     return bool(_CLOCK_WORDS & {*words(heading)} or _COUNTER.fullmatch(simplified(heading)))
 
@@ -166,7 +180,7 @@ def _rises_evenly(cells: Sequence[str]) -> bool:
     """Whether a column is a clock or a counter, perhaps rounded."""
     if len(cells) < 4 or not all(map(is_numeric, cells)):
         return False
-    steps = np.diff([float(cell.replace(",", ".")) for cell in cells])
+    steps = np.diff(list(map(as_number, cells)))
     return bool(steps.min() > 0 and steps.max() < 1.51 * steps.min())
 
 

@@ -49,7 +49,16 @@ def is_index_heading(heading: str) -> bool:
 
 def is_numeric(cell: str) -> bool:
     """Whether a cell is a number, with a decimal point or a decimal comma."""
-    return is_number(cell.strip().replace(",", "."))
+    return is_number(_plain_number(cell))
+
+
+def as_number(cell: str) -> float:
+    """The value of a cell that `is_numeric`."""
+    return float(_plain_number(cell))
+
+
+def _plain_number(cell: str) -> str:
+    return cell.strip().replace(",", ".").replace("−", "-")
 
 
 def is_missing(cell: str) -> bool:

@@ -102,8 +102,9 @@ def _numbered(headings: Sequence[str], columns: Sequence[int]) -> list[list[int]
     if most < _MIN_SAMPLES or 2 * most * len(channels) < len(columns):
         return []
     names = [headings[column] for column in channels[0]]
-    is_alphabetical = names == sorted(names)  # t1, t10, t2
-    return [sorted(c, key=c.__getitem__) if is_alphabetical else list(c) for c in channels]
+    # A dash may be a minus sign, as in t-2, t-1, t0.
+    is_in_order = any("-" in name for name in names) and names != sorted(names)
+    return [list(c) if is_in_order else sorted(c, key=c.__getitem__) for c in channels]
 
 
 def _is_text(cells: Sequence[str]) -> bool:
