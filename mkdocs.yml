@@ -18,6 +18,7 @@ nav:
       - Training: training.md
       - Evaluating and predicting: evaluation.md
       - Your own network or routing: extending.md
+      - Comparing networks: comparing.md
       - Analysis: analysis.md
       - Layers: layers.md
       - GPUs: gpu.md

@@ -1,27 +1,21 @@
 """Trains with nothing but the defaults on data of awkward sizes, all made from MNIST.
 
-    python experiments/defaults.py --data mnist [--cases two-digit ...] [--models capsnet ...]
+    python experiments/defaults.py --data mnist [two-digit few/capsnet ...]
 
-Each result is added to experiments/results/defaults.json as it arrives, and one that is already
-there is not run again.
+The results go to experiments/results/defaults.json.
 """
 
-import argparse
-import itertools
-import resource
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-import figures
 import torch
 import torch.nn.functional as F
+import trials
 from torch import Tensor
+from trials import Comparison
 
 from torchcaps.data import Split, load_data
-from torchcaps.training import evaluate, train
 
 Pair = tuple[Tensor, Tensor]
 
@@ -87,47 +81,28 @@ CASES = {
     "small": Case("16×16", small, 2000, 3),
     "large": Case("224×224 in colour", large_colour, 1000, 3),
 }
+MODELS = {model: model for model in ("capsnet", "ar-capsnet")}
+TEST_IMAGES = 2000
+COMPARISONS = {
+    name: Comparison(MODELS, epochs=case.epochs, memory=True) for name, case in CASES.items()
+}
 
 
-def run(name: str, model: str, source: str, test: bool) -> dict[str, Any]:
+def make_data(source: str, name: str) -> dict[str, Pair]:
     case, mnist = CASES[name], load_data(source)
     assert mnist.train is not None and mnist.test is not None
     torch.manual_seed(0)
-    data = {"train": case.make(mnist.train, case.images, True)}
-    with tempfile.TemporaryDirectory() as folder:
-        record = train(model, data, out=folder, epochs=case.epochs)
-        peak = figures.peak_gb(resource.getrusage(resource.RUSAGE_SELF))
-        result = {
-            "peak_gb": peak,
-            "validation": max(epoch["validation_accuracy"] for epoch in record.metrics),
-        }
-        if test:
-            unseen = {"test": case.make(mnist.test, 2000, False)}
-            result["test"] = evaluate(folder, unseen)["accuracy"]
-    return result
+    return {
+        "train": case.make(mnist.train, case.images, True),
+        "test": case.make(mnist.test, TEST_IMAGES, False),
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = trials.parser(__doc__.splitlines()[0], "defaults")
     parser.add_argument("--data", default="mnist", help="a copy of MNIST")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--models", nargs="+", default=["capsnet", "ar-capsnet"])
-    parser.add_argument("--results", type=Path, default=figures.FOLDER / "defaults.json")
-    parser.add_argument(
-        "--tune", action="store_true", help="score only validation images; save nothing"
-    )
     arguments = parser.parse_args()
-    for name, model in itertools.product(arguments.cases, arguments.models):
-        result = None if arguments.tune else figures.read(arguments.results).get(f"{name}/{model}")
-        if result is None:
-            # A process of its own, so that the peak memory is this run's.
-            with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
-                result = process.submit(
-                    run, name, model, arguments.data, not arguments.tune
-                ).result()
-            if not arguments.tune:
-                figures.add(arguments.results, f"{name}/{model}", result)
-        print(name, model, result, flush=True)
+    trials.run(COMPARISONS, partial(make_data, arguments.data), arguments)
 
 
 if __name__ == "__main__":

@@ -6,40 +6,46 @@ The results go to experiments/results/harder.json.
 """
 
 import trials
+from trials import Comparison
 
 DEPTHS, SIZES = (0, 1, 2, 4), (16, 32)
-TRIALS = {
-    "fashion/capsnet": "--model capsnet --recipe long --minutes 15 --set centre=false",
-    "fashion/ar-capsnet": "--model ar-capsnet --recipe long --minutes 15",
-    "fashion/cnn": "--model cnn --recipe long --minutes 15",
-    **{
-        f"affnist/{name}": f"--model {model} --recipe long --minutes 15"
-        for name, model in {
+COMPARISONS = {
+    "fashion": Comparison(
+        {"capsnet": ("capsnet", {"centre": False}), "ar-capsnet": "ar-capsnet", "cnn": "cnn"},
+        recipe="long",
+        minutes=15,
+    ),
+    "affnist": Comparison(
+        {
             "capsnet": "capsnet",
-            "capsnet-shared": "capsnet --option shared=true",
-            "ar-capsnet": "ar-capsnet --option capsule_size=16",  # Its paper's size on affNIST.
+            "capsnet-shared": ("capsnet", {"shared": True}),
+            "ar-capsnet": ("ar-capsnet", {"capsule_size": 16}),  # Its paper's size on affNIST.
             "cnn": "cnn",
-        }.items()
-    },
-    **{
-        f"multimnist/{model}": f"--model {model} --recipe long --minutes 25"
-        for model in ("capsnet", "cnn")
-    },
-    **{
-        f"cifar/{name}": f"--model {model} --recipe photos --minutes 30"
-        for name, model in {
-            "capsnet": "capsnet --option leaky=true --option channels=64 --option crop=4",
-            "ar-capsnet": "ar-capsnet --option depth=4",  # Each as its paper has it on CIFAR-10.
-        }.items()
-    },
-    # AR CapsNet's epochs, because the recorded run is from a slower machine than the two above.
-    "cifar/cnn": "--model cnn --recipe photos --epochs 11",
-    **{
-        f"grid/{depth}-{size}": "--model ar-capsnet --recipe photos --epochs 2 "
-        f"--option depth={depth} --option capsule_size={size}"
-        for depth in DEPTHS
-        for size in SIZES
-    },
+        },
+        recipe="long",
+        minutes=15,
+    ),
+    "multimnist": Comparison({"capsnet": "capsnet", "cnn": "cnn"}, recipe="long", minutes=25),
+    "cifar": Comparison(
+        {
+            # Each as its paper has it on CIFAR-10.
+            "capsnet": ("capsnet", {"leaky": True, "channels": 64, "crop": 4}),
+            "ar-capsnet": ("ar-capsnet", {"depth": 4}),
+            # AR CapsNet's epochs, because the recorded run is from a slower machine than those two.
+            "cnn": ("cnn", {"epochs": 11}),
+        },
+        recipe="photos",
+        minutes=30,
+    ),
+    "grid": Comparison(
+        {
+            f"{depth}-{size}": ("ar-capsnet", {"depth": depth, "capsule_size": size})
+            for depth in DEPTHS
+            for size in SIZES
+        },
+        recipe="photos",
+        epochs=2,
+    ),
 }
 
 
@@ -56,7 +62,7 @@ def main() -> None:
         "cifar": arguments.cifar,
         "grid": arguments.cifar,
     }
-    trials.run(TRIALS, data.__getitem__, arguments)
+    trials.run(COMPARISONS, data.__getitem__, arguments)
 
 
 if __name__ == "__main__":

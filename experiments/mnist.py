@@ -6,24 +6,23 @@ The results go to experiments/results/mnist.json.
 """
 
 import trials
+from trials import Comparison
 
-MODELS = ("capsnet", "ar-capsnet", "cnn")
-SEEDS = (0, 1, 2)
-TRIALS = {
-    **{f"three-epochs/{model}": f"--model {model} --epochs 3" for model in MODELS},
-    **{
-        f"small/{seed}": f"--model ar-capsnet-small --recipe digits --minutes 10 --seed {seed}"
-        for seed in SEEDS
-    },
-    **{f"equal-time/{model}": f"--model {model} --recipe digits --minutes 25" for model in MODELS},
-    "unaugmented/ar-capsnet": "--model ar-capsnet --epochs 3 --set augmentation.shift=0",
-    **{
-        f"ablation/{iterations}-{decoder}-{seed}": f"--model capsnet --epochs 3 --seed {seed} "
-        f"--option iterations={iterations} --option decoder={decoder}"
-        for seed in SEEDS
-        for iterations in (1, 3)
-        for decoder in ("false", "true")
-    },
+MODELS = {model: model for model in ("capsnet", "ar-capsnet", "cnn")}
+COMPARISONS = {
+    "three-epochs": Comparison(MODELS, epochs=3, memory=True),
+    "small": Comparison({"{seed}": "ar-capsnet-small"}, recipe="digits", minutes=10, seeds=3),
+    "equal-time": Comparison(MODELS, recipe="digits", minutes=25),
+    "unaugmented": Comparison({"ar-capsnet": ("ar-capsnet", {"augmentation.shift": 0})}, epochs=3),
+    "ablation": Comparison(
+        {
+            f"{n}-{decoder}-{{seed}}".lower(): ("capsnet", {"iterations": n, "decoder": decoder})
+            for n in (1, 3)
+            for decoder in (False, True)
+        },
+        epochs=3,
+        seeds=3,
+    ),
 }
 
 
@@ -31,7 +30,7 @@ def main() -> None:
     parser = trials.parser(__doc__.splitlines()[0], "mnist")
     parser.add_argument("--data", default="mnist", help="a copy of MNIST")
     arguments = parser.parse_args()
-    trials.run(TRIALS, lambda _: arguments.data, arguments)
+    trials.run(COMPARISONS, dict.fromkeys(COMPARISONS, arguments.data).get, arguments)
 
 
 if __name__ == "__main__":

@@ -167,7 +167,8 @@ def _moved() -> equivariance.Summaries:
     results = {}
     for name, result in figures.read(figures.FOLDER / "equivariance.json").items():
         run, comma, kind = name.partition(",")
-        if name != "unaugmented/ar-capsnet, untrained":  # The same network as the other's.
+        run = re.sub(r"/\d+-(.*)/seed-0", r"/\1", run)  # A comparison's folder for the row.
+        if (run, kind) != ("unaugmented/ar-capsnet", " untrained"):  # The same as the other's.
             results[titles[run] + comma + kind] = result
     return results
 

@@ -1,91 +1,124 @@
-"""Runs `torchcaps train` as a user would, and records what it cost and what it reached.
+"""Runs an experiment's comparisons, and copies their figures to a file in experiments/results/.
 
-A trial is named GROUP/RUN. Its result is added to a file as it arrives, so the same command goes
-on after an interruption, and scores no run on the test split twice.
+A run's figures are named COMPARISON/ROW. `compare` continues after an interruption, and neither
+trains nor scores a run twice.
 """
 
 import argparse
-import os
-import subprocess
+import logging
+import resource
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import figures
 
-from torchcaps import load
 from torchcaps.checkpoint import read_run
-from torchcaps.training import evaluate, info
+from torchcaps.cli.terminal import show_table
+from torchcaps.comparison import compare
+from torchcaps.comparison.tables import cells
+from torchcaps.data import Data, load_data
+from torchcaps.training import info
 
-TOP_K = ("top_k_accuracy", "top_k_recall")
+PEAK = "peak.json"
+
+
+class Comparison:
+    """`compare`'s rows by name, and its keywords. With several seeds, a name holds `{seed}`.
+
+    With `memory`, each row first trains in a process of its own, whose peak is recorded.
+    """
+
+    def __init__(self, rows: Mapping[str, Any], *, memory: bool = False, **keywords: Any) -> None:
+        self.rows, self.memory, self.keywords = rows, memory, keywords
 
 
 def parser(description: str, name: str) -> argparse.ArgumentParser:
     """The flags that `run` reads; `name` gives the default folder and results file."""
     flags = argparse.ArgumentParser(description=description)
-    flags.add_argument("names", nargs="*", help="the runs, or groups of them; all by default")
+    flags.add_argument("names", nargs="*", help="COMPARISON or COMPARISON/ROW; all by default")
     flags.add_argument("--runs", type=Path, default=Path("runs", name), help="for the run folders")
     flags.add_argument("--results", type=Path, default=figures.FOLDER / f"{name}.json")
-    flags.add_argument("--tune", action="store_true", help="leave the test split alone")
+    flags.add_argument("--tune", action="store_true", help="score validation images; save nothing")
     return flags
 
 
-def group(name: str) -> str:
-    return name.partition("/")[0]
-
-
 def run(
-    trials: Mapping[str, str], data_of: Callable[[str], str], arguments: argparse.Namespace
+    comparisons: Mapping[str, Comparison],
+    data_of: Callable[[str], Any],
+    arguments: argparse.Namespace,
 ) -> None:
-    """Trains and tests the chosen trials, each from its flags and on its group's data."""
-    known, chosen = {*trials, *map(group, trials)}, set(arguments.names or trials)
-    if unknown := chosen - known:
-        sys.exit(f"unknown run {unknown.pop()!r}: expected some of {', '.join(sorted(known))}")
-
-    for name, flags in trials.items():
-        if not {name, group(name)} & chosen:
-            continue
-        folder, result = arguments.runs / name, figures.read(arguments.results).get(name, {})
-        done = bool(result) if arguments.tune else "test" in result
-        if not done:
-            data = data_of(group(name))
-            if not (result and folder.exists()):
-                result = train(flags.split(), data, folder)
-            if not arguments.tune:
-                result |= _test(folder, data)
-            figures.add(arguments.results, name, result)
-        print(name, result, flush=True)
+    """Runs the chosen rows of each comparison on its data. `data_of` must pickle."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("torchcaps").setLevel(logging.INFO)
+    known = {f"{name}/{row}" for name, each in comparisons.items() for row in each.rows}
+    chosen = set(arguments.names or comparisons)
+    if unknown := chosen - known - comparisons.keys():
+        sys.exit(f"unknown run {unknown.pop()!r}: expected some of {', '.join(comparisons)}")
+    for name, each in comparisons.items():
+        if rows := {key: row for key, row in each.rows.items() if {name, f"{name}/{key}"} & chosen}:
+            _run(name, rows, each, data_of, arguments)
 
 
-def _test(folder: Path, data: str) -> dict[str, float]:
-    scored = evaluate(folder, data)
-    return {"test": scored["accuracy"]} | {key: scored[key] for key in TOP_K if key in scored}
+def _run(
+    name: str,
+    rows: Mapping[str, Any],
+    comparison: Comparison,
+    data_of: Callable[[str], Any],
+    arguments: argparse.Namespace,
+) -> None:
+    folder = arguments.runs / "tuning" / name if arguments.tune else arguments.runs / name
+    keywords = {"out": folder, **comparison.keywords}
+    if comparison.memory and not arguments.tune:
+        for row in rows.values():
+            with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
+                process.submit(_measure_peak, row, data_of, name, keywords).result()
+    data = _for_tuning(data_of(name)) if arguments.tune else data_of(name)
+    result = compare(list(rows.values()), data, **keywords)
+    print(f"\n{name}")
+    show_table(cells(result))
+    if not arguments.tune:
+        for key, row in zip(rows, result["rows"], strict=True):
+            for each in row["runs"]:
+                title = f"{name}/{key.format(seed=each['seed'])}"
+                figures.add(arguments.results, title, _figures(row, each))
+    if any(row["error"] for row in result["rows"]):
+        sys.exit(f"a row of {name} failed")
 
 
-def train(flags: Sequence[str], data: str, folder: Path) -> dict[str, Any]:
-    """Trains, or goes on from where an earlier call stopped. The test split is left alone."""
-    command = ["train", *flags, "--data", data, "--out", str(folder), "--resume"]
-    fresh = not folder.exists()
-    process = subprocess.Popen([sys.executable, "-m", "torchcaps", *command])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"torchcaps {' '.join(command)} failed")
-    run, found = read_run(folder), info()
-    machine = run.training["machine"]
-    seconds = sum(epoch["seconds"] for epoch in run.metrics)
+def _for_tuning(source: Any) -> Data:
+    """The data with validation images in place of its test split."""
+    data = load_data(source)
+    held = data.with_validation(0.1, seed=0)
+    return replace(held, test=held.validation, validation=data.validation)
+
+
+def _measure_peak(
+    row: Any, data_of: Callable[[str], Any], name: str, keywords: Mapping[str, Any]
+) -> None:
+    for each in compare([row], data_of(name), **keywords)["rows"][0]["runs"]:
+        if not (path := Path(each["path"], PEAK)).exists():  # Else an earlier call trained it.
+            figures.add(path, "gb", figures.peak_gb(resource.getrusage(resource.RUSAGE_SELF)))
+
+
+def _figures(row: Mapping[str, Any], scored: Mapping[str, Any]) -> dict[str, Any]:
+    run = read_run(scored["path"])
+    machine, seconds = run.training["machine"], scored["seconds"]
     seen = sum(epoch["train_count"] for epoch in run.metrics)
     return {
-        "flags": " ".join(flags),
-        "parameters": sum(parameter.numel() for parameter in load(folder).parameters()),
+        "model": row["model"],
+        "parameters": row["parameters"],
         "epochs": round(seen / run.training["data"]["train"], 1),
         "seconds": round(seconds),
         "outside_step": round(1 - sum(each["step_seconds"] for each in run.metrics) / seconds, 4),
-        "peak_gb": figures.peak_gb(usage) if fresh else None,
-        "hardware": f"{found['processor']}, {machine['threads']} threads"
+        "peak_gb": figures.read(run.path / PEAK).get("gb"),
+        "hardware": f"{info()['processor']}, {machine['threads']} threads"
         if machine["device"] == "cpu"
         else machine["device"],
         "precision": machine["precision"],
-        "validation": run.metrics[run.training["kept_epoch"] - 1].get("validation_accuracy"),
-    }
+        "validation": run.metrics[scored["kept_epoch"] - 1].get("validation_accuracy"),
+        "test": scored["accuracy"],
+    } | {key: scored[key] for key in ("top_k_accuracy", "top_k_recall") if key in scored}

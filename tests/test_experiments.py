@@ -3,14 +3,19 @@
 import importlib
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support.runs import save_bars
+from support.runs import TINY, bars
 
+from torchcaps.comparison.rows import resolve_rows
 from torchcaps.training import evaluate
+from torchcaps.training.learner import Learner
 from torchcaps.training.recipe import Augmentation
-from torchcaps.training.recipe_files import read_recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore::torchcaps.TorchcapsWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -25,41 +30,51 @@ def test_the_results_page_is_built_from_the_recorded_figures():
     assert page.filled(text.replace("| CapsNet | 9", "| CapsNet | 8")) == text
 
 
-def test_a_run_is_trained_once_and_tested_once(tmp_path, monkeypatch):
-    mnist = importlib.import_module("mnist")
-    data, results = str(save_bars(tmp_path / "bars.npz")), tmp_path / "results.json"
-    flags = "--model cnn --epochs 2 --option stem_channels=2"
-    monkeypatch.setattr(mnist, "TRIALS", {"tiny/cnn": flags, "other/cnn": "--no-such-flag"})
-    command = ["", "tiny", "--data", data, "--runs", str(tmp_path), "--results", str(results)]
-
-    def recorded(*more):
-        monkeypatch.setattr("sys.argv", [*command, *more])
-        mnist.main()
-        return json.loads(results.read_text())
-
-    tuned = recorded("--tune")["tiny/cnn"]
-    assert (tuned["flags"], tuned["epochs"], "test" in tuned) == (flags, 2, False)
-    monkeypatch.delattr(mnist.trials, "train")
-    expected = {"tiny/cnn": tuned | {"test": evaluate(tmp_path / "tiny/cnn", data)["accuracy"]}}
-    assert recorded() == expected
-    monkeypatch.delattr(mnist.trials, "evaluate")
-    assert recorded() == expected
-    command.insert(1, "tiny/ccn")
-    with pytest.raises(SystemExit, match="unknown run 'tiny/ccn': expected some of other, "):
-        recorded()
+def recorded_by(script, tmp_path, monkeypatch, *arguments):
+    places = ["--runs", str(tmp_path), "--results", str(tmp_path / "results.json")]
+    monkeypatch.setattr("sys.argv", ["", *arguments, *places])
+    script.main()
+    return script.trials.figures.read(tmp_path / "results.json")
 
 
-def test_each_harder_run_gets_its_groups_data(tmp_path, monkeypatch):
+def test_a_run_is_trained_once_and_tuning_records_nothing(tmp_path, monkeypatch):
+    mnist, data = importlib.import_module("mnist"), str(tmp_path / "bars.npz")
+    (x, y), (x_test, y_test) = bars(60), bars(30, seed=1)
+    np.savez(data, x_train=x, y_train=y, x_test=x_test, y_test=np.roll(y_test, 1))
+    tiny = mnist.Comparison({"cnn-{seed}": ("cnn", TINY["cnn"])}, epochs=2, seeds=2)
+    monkeypatch.setattr(mnist, "COMPARISONS", {"tiny": tiny, "other": mnist.Comparison({"a": "a"})})
+    recorded = partial(recorded_by, mnist, tmp_path, monkeypatch, "--data", data)
+
+    assert recorded("tiny", "--tune") == {}
+    assert json.loads((tmp_path / "tuning/tiny/results.json").read_text())["count"] == 6
+    found = recorded("tiny")
+    assert list(found) == ["tiny/cnn-0", "tiny/cnn-1"] and found["tiny/cnn-1"]["epochs"] == 2
+    assert found["tiny/cnn-1"]["test"] == evaluate(tmp_path / "tiny/1-cnn/seed-1")["accuracy"]
+    monkeypatch.delattr(Learner, "step")
+    assert recorded("tiny/cnn-{seed}") == found
+    with pytest.raises(SystemExit, match="unknown run 'tiny/ccn': expected some of tiny, other"):
+        recorded("tiny/ccn")
+
+
+@pytest.mark.parametrize("name", ["mnist", "harder", "defaults"])
+def test_every_recorded_figure_has_a_valid_comparison(name):
+    script, names = importlib.import_module(name), set()
+    recorded = script.trials.figures.read(script.trials.figures.FOLDER / f"{name}.json")
+    for title, each in script.COMPARISONS.items():
+        shared = dict(each.keywords)
+        seeds, recipe = range(shared.pop("seeds", 1)), shared.pop("recipe", "default")
+        resolve_rows(list(each.rows.values()), recipe, shared)  # Refuses any unknown key.
+        names |= {f"{title}/{key.format(seed=seed)}" for key in each.rows for seed in seeds}
+    assert recorded and recorded.keys() <= names
+
+
+def test_each_harder_comparison_gets_its_data(tmp_path, monkeypatch):
     harder, given = importlib.import_module("harder"), {}
-
-    def train(flags, data, folder):
-        given[folder.parent.name] = data
-        return {}
-
-    monkeypatch.setattr(harder.trials, "train", train)
-    flags = ["--mnist", "digits", "--fashion", "clothes", "--results", str(tmp_path / "r.json")]
-    monkeypatch.setattr("sys.argv", ["", "--tune", "--cifar", "photos", *flags])
-    harder.main()
+    monkeypatch.setattr(
+        harder.trials, "_run", lambda name, _, __, data_of, ___: given.update({name: data_of(name)})
+    )
+    flags = ["--mnist", "digits", "--fashion", "clothes", "--cifar", "photos"]
+    recorded_by(harder, tmp_path, monkeypatch, *flags)
     assert given == {
         "fashion": "clothes",
         "affnist": "generated-affnist:digits",
@@ -69,40 +84,31 @@ def test_each_harder_run_gets_its_groups_data(tmp_path, monkeypatch):
     }
 
 
-def test_a_recorded_run_without_its_folder_is_retrained_only_for_a_test(tmp_path, monkeypatch):
-    harder, results = importlib.import_module("harder"), tmp_path / "results.json"
-    harder.trials.figures.add(results, "grid/0-16", {"validation": 0.5})
-    monkeypatch.setattr(harder.trials, "train", lambda *_: {"validation": 0.6})
-    monkeypatch.setattr(harder.trials, "evaluate", lambda *_: {"accuracy": 0.7})
-    command = ["", "grid/0-16", "--results", str(results), "--runs", str(tmp_path / "gone")]
-
-    monkeypatch.setattr("sys.argv", [*command, "--tune"])
-    harder.main()
-    assert harder.trials.figures.read(results) == {"grid/0-16": {"validation": 0.5}}
-
-    monkeypatch.setattr("sys.argv", command)
-    harder.main()
-    assert harder.trials.figures.read(results) == {"grid/0-16": {"validation": 0.6, "test": 0.7}}
-
-
 def test_the_affnist_runs_train_on_shifts_alone():
-    trials = importlib.import_module("harder").TRIALS
-    runs = [flags.split() for name, flags in trials.items() if name.startswith("affnist/")]
-    assert len(runs) == 4
-    for flags in runs:
-        assert "--set" not in flags
-        recipe = read_recipe(flags[flags.index("--recipe") + 1], flags[1], {})
-        assert replace(recipe.augmentation, shift=0, fade=0) == Augmentation()
+    affnist = importlib.import_module("harder").COMPARISONS["affnist"]
+    rows = resolve_rows(list(affnist.rows.values()), affnist.keywords["recipe"], {})
+    assert len(rows) == 4 and "settings" not in affnist.keywords
+    for row in rows:
+        assert replace(row.read_recipe().augmentation, shift=0, fade=0) == Augmentation()
 
 
 def test_a_run_with_two_labels_is_also_counted_by_its_two_highest_scores(tmp_path, monkeypatch):
-    harder, results = importlib.import_module("harder"), tmp_path / "results.json"
-    flags = "--model cnn --minutes 0.001 --option stem_channels=2"
-    monkeypatch.setattr(harder, "TRIALS", {"multimnist/cnn": flags})
-    places = ["--runs", str(tmp_path), "--results", str(results)]
-    monkeypatch.setattr("sys.argv", ["", "--mnist", "mnist-sample", *places])
-    harder.main()
-    recorded = json.loads(results.read_text())["multimnist/cnn"]
-    scored = evaluate(tmp_path / "multimnist/cnn", "multimnist:mnist-sample")
+    harder, digits = importlib.import_module("harder"), tmp_path / "digits.npz"
+    (x, y), (x_test, y_test) = (bars(40, range(10), side=28, seed=seed) for seed in (0, 1))
+    np.savez(digits, x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+    tiny = harder.Comparison({"cnn": ("cnn", TINY["cnn"])}, minutes=0.001)
+    monkeypatch.setattr(harder, "COMPARISONS", {"multimnist": tiny})
+    recorded = recorded_by(harder, tmp_path, monkeypatch, "--mnist", str(digits))["multimnist/cnn"]
+    scored = evaluate(tmp_path / "multimnist/1-cnn/seed-0")
     assert recorded["top_k_accuracy"] == scored["top_k_accuracy"]
     assert recorded["top_k_recall"] == scored["top_k_recall"] > 0
+
+
+def test_the_defaults_record_each_run_s_peak_memory(tmp_path, monkeypatch):
+    defaults = importlib.import_module("defaults")
+    tiny = defaults.Comparison({"cnn": ("cnn", TINY["cnn"])}, epochs=1, memory=True)
+    monkeypatch.setattr(defaults, "COMPARISONS", {"few": tiny})
+    recorded = recorded_by(defaults, tmp_path, monkeypatch, "--data", "mnist-sample")
+    assert recorded["few/cnn"]["peak_gb"] > 0.1
+    assert [path.name for path in tmp_path.glob("few/*/seed-*")] == ["seed-0"]
+    assert json.loads((tmp_path / "few/results.json").read_text())["count"] == 2000
