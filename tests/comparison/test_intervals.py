@@ -7,6 +7,7 @@ import pytest
 from scipy.special import ndtr
 
 from torchcaps.comparison.intervals import interval
+from torchcaps.comparison.tables import cells
 from torchcaps.inference.statistics import accuracy_interval, difference_interval
 
 CASES, STUDIES, SKILLS = 240, 600, (0.8, 1.1)
@@ -53,3 +54,17 @@ def test_coverage(seeds, folds, group_size, luck):
         covered.append([low <= first <= high, least <= second - first <= most])
     # Chance moves a share of 95% by 0.9 points.
     assert all(0.925 <= share <= 0.995 for share in np.mean(covered, 0)), np.mean(covered, 0)
+
+
+@pytest.mark.parametrize(
+    ("ends", "verdict", "shown"),
+    [
+        ([-0.011, 0.071], "no clear difference", "+3 points (-2 to +8)"),
+        ([0.0041, 0.0561], "better", "+3.0 points (+0.4 to +5.7)"),
+    ],
+)
+def test_a_difference_is_rounded_outwards_but_never_onto_zero(ends, verdict, shown):
+    row = {"model": "b", "error": None, "accuracy": 0.5, "accuracy_interval": [0.4, 0.6]}
+    row |= {"parameters": 1, "seconds": 1, "difference": 0.03, "verdict": verdict}
+    row["difference_interval"] = ends
+    assert cells({"rows": [row], "count": 300})[1][-1] == f"{verdict}: {shown}"

@@ -37,6 +37,6 @@ def run_python(page, block, variables):
 def commands():
     """Each command's positional arguments and flags."""
     return {
-        command: [name for argument in arguments for name in argument.names]
+        command: [name for argument in arguments for name in argument.names if name != "*"]
         for command, arguments in command_arguments().items()
     }

@@ -33,7 +33,7 @@ def show_table(rows: Sequence[Sequence[object]]) -> None:
     for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         rest = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
-        show("  ".join([row[0] + gaps[0], *rest]))
+        show("  ".join([row[0] + gaps[0], *rest]).rstrip())
 
 
 def tell(message: object) -> None:

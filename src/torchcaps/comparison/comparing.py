@@ -185,7 +185,7 @@ def _attempt(
     except Exception as error:  # A user's own network may raise anything.
         kind = "" if isinstance(error, TorchcapsError) else f"{type(error).__name__}: "
         outcome.error = f"in {trial.name}: {kind}{error}"
-        warn(f"{row.name} failed {outcome.error}. The other rows go on.")
+        warn(f"{row.name} failed {outcome.error}")
 
 
 def _machine(

@@ -38,7 +38,10 @@ def _cells(row: Mapping[str, Any], count: int) -> list[str]:
 
 def _difference(row: Mapping[str, Any], places: int) -> str:
     """`better: +5 points (+1 to +9)`, with the interval rounded outwards."""
-    scale, (low, high) = 10 ** (places + 2), row["difference_interval"]
+    low, high = row["difference_interval"]
+    if low * high > 0:  # Enough digits that an interval which excludes zero is seen to.
+        places = max(places, math.ceil(-math.log10(100 * min(abs(low), abs(high)))))
+    scale = 10 ** (places + 2)
     steps = round(row["difference"] * scale), math.floor(low * scale), math.ceil(high * scale)
     mean, low, high = (f"{n / 10**places:{'+' if n else ''}.{places}f}" for n in steps)
     return f"{row['verdict']}: {mean} points ({low} to {high})"
