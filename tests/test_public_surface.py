@@ -180,6 +180,20 @@ SURFACE = {
             "precision= backend= checkpoint_seconds= progress="
         ),
     },
+    "torchcaps.sklearn": {
+        "CapsNetClassifier": (
+            "model= * epochs= minutes= batch_size= learning_rate= patience= recipe= settings= "
+            "options= backbone= unfreeze= dims= input_shape= channels_last= pixel_range= "
+            "random_state= device= precision= backend= verbose="
+        ),
+        "CapsNetClassifier.decision_function": "X",
+        "CapsNetClassifier.fit": "X y groups=",
+        "CapsNetClassifier.predict": "X",
+        "CapsNetClassifier.predict_proba": "X",
+        "CapsNetClassifier.set_fit_request": "* groups=",
+        "CapsNetClassifier.set_score_request": "* sample_weight=",
+        "CapsNetClassifier.transform": "X",
+    },
     "torchcaps.export": {
         "export_onnx": "run out",
     },
