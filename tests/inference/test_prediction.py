@@ -128,3 +128,9 @@ def test_signals_get_an_answer_for_each_row_and_volumes_for_each_file(tmp_path):
     results = predict(model, sorted(tmp_path.glob("*.npy")))
     expected = model.eval()(torch.tensor(volumes)[:, None]).scores
     torch.testing.assert_close(scores(results), expected)
+
+
+def test_large_volumes_pass_a_few_at_a_time():
+    model, sizes = narrow("pooled-head", (1, 128, 128, 128), 2), []
+    model.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
+    assert len(predict(model, np.zeros((3, 4, 4, 4), np.uint8))) == 3 and sizes == [2, 1]

@@ -17,6 +17,7 @@ _OVERALL = {
     "top_k_accuracy": "Images whose k labels are their k highest scores",
     "top_k_recall": "Labels among their image's k highest scores",
 }
+_NOUNS = {1: "signals", 2: "images", 3: "volumes"}
 _MAX_COLUMNS = 26
 _MAX_CONFUSIONS = 15
 
@@ -51,13 +52,14 @@ def evaluate(
         group_folders: The folders inside each class's folder are such groups.
         skip_damaged: Go on, with a warning, without pictures that cannot be read.
         channels_last: The layout of arrays whose shape leaves it open.
-        batch_size: The images in one pass.
+        batch_size: The most inputs in one pass.
         device: cpu, cuda, cuda:1, mps and so on.
         precision: float32, bfloat16, float16 or auto.
     """
     if is_later_process():
         return
     from torchcaps import inference
+    from torchcaps.checkpoint.record import read_record
 
     result = inference.evaluate(
         run,
@@ -76,10 +78,10 @@ def evaluate(
     if json:
         print(dumps(result))
     else:
-        _show_result(result)
+        _show_result(result, _NOUNS[read_record(run).preprocessing.dims])
 
 
-def _show_result(result: Mapping[str, Any]) -> None:
+def _show_result(result: Mapping[str, Any], noun: str) -> None:
     from torchcaps.inference.statistics import decimals, format_interval, format_percent
 
     count, classes = result["count"], result["classes"]
@@ -92,7 +94,7 @@ def _show_result(result: Mapping[str, Any]) -> None:
     def area(value: float | None) -> str:
         return "-" if value is None else f"{value:.{2 + decimals(count)}f}"
 
-    cases = "test images" if result["split"] == "test" else "images"
+    cases = f"test {noun}" if result["split"] == "test" else noun
     if result["group_count"]:
         cases += f" in {result['group_count']:,} group{'' if result['group_count'] == 1 else 's'}"
     title = "Accuracy" if "confusion_matrix" in result else "Accuracy (every label right)"
@@ -104,7 +106,7 @@ def _show_result(result: Mapping[str, Any]) -> None:
     if (positive := result.get("positive_class")) is not None:
         [negative] = classes.keys() - {positive}
         for key, name in ("sensitivity", positive), ("specificity", negative):
-            show(f"{key.title()}: {estimate(key, classes[name]['count'], f'images of {name}')}")
+            show(f"{key.title()}: {estimate(key, classes[name]['count'], f'{noun} of {name}')}")
         show(f"The positive class is {positive}; --positive-class chooses.")
     show()
     rows = [
@@ -116,13 +118,13 @@ def _show_result(result: Mapping[str, Any]) -> None:
         ]
         for name, each in classes.items()
     ]
-    show_table([["class", "precision", "recall", "F1", "ROC AUC", "images"], *rows])
+    show_table([["class", "precision", "recall", "F1", "ROC AUC", noun], *rows])
     if "confusion_matrix" in result:
         show()
-        _show_confusions(list(classes), result["confusion_matrix"])
+        _show_confusions(list(classes), result["confusion_matrix"], noun)
 
 
-def _show_confusions(names: list[str], matrix: list[list[int]]) -> None:
+def _show_confusions(names: list[str], matrix: list[list[int]], noun: str) -> None:
     if len(names) <= _MAX_COLUMNS:
         show("Confusion matrix: a row for each true class, a column for each prediction")
         show_table([["", *names], *([name, *row] for name, row in zip(names, matrix, strict=True))])
@@ -135,4 +137,4 @@ def _show_confusions(names: list[str], matrix: list[list[int]]) -> None:
     ]
     mistakes.sort(key=lambda mistake: -mistake[2])
     show("The commonest confusions (--json has the whole matrix)")
-    show_table([("true", "predicted", "images"), *mistakes[:_MAX_CONFUSIONS]])
+    show_table([("true", "predicted", noun), *mistakes[:_MAX_CONFUSIONS]])

@@ -42,7 +42,7 @@ def predict(
         fit: In place of the run's; content finds the ink and centres it, as in MNIST.
         invert: Swap light and dark first, as for ink on paper given to an MNIST model.
         skip_damaged: Go on, with a warning, without files that cannot be read.
-        batch_size: The inputs in one pass.
+        batch_size: The most inputs in one pass.
         device: cpu, cuda, cuda:1, mps and so on.
     """
     if not images:

@@ -48,7 +48,7 @@ def warn_skipped(causes: Sequence[str], noun: str) -> None:
 def unreadable(causes: Sequence[str], noun: str) -> TorchcapsError:
     """The error for all these files at once."""
     return TorchcapsError(
-        f"{_count(causes, noun)} cannot be read (skip_damaged goes on without such {noun}s): "
+        f"{_count(causes, noun)} cannot be read (--skip-damaged goes on without them): "
         f"{listed(causes)}"
     )
 

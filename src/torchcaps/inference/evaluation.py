@@ -14,7 +14,7 @@ from torchcaps.files import PathLike
 from torchcaps.inference.cases import open_cases
 from torchcaps.inference.metrics import correct, measure
 from torchcaps.inference.precision import choose_precision
-from torchcaps.inference.scoring import opened, score
+from torchcaps.inference.scoring import capped_batch_size, opened, score
 from torchcaps.inference.statistics import accuracy_interval, roc_auc
 from torchcaps.messages import unknown
 from torchcaps.models import Classifier
@@ -46,7 +46,7 @@ def evaluate(
     Args:
         run: A run folder, or a model.
         data: Anything that `torchcaps.data.load_data` reads. By default the run's own.
-        batch_size: The images in one pass. It does not change the result.
+        batch_size: The most images in one pass. It does not change the result.
         device: Where a run folder's model is put.
         precision: "float32", "bfloat16", "float16" or "auto".
         progress: Whether to show progress on standard error.
@@ -76,7 +76,7 @@ def evaluate(
     """
     checked("batch_size", Count, batch_size)
     model, _, place = opened(run, device)
-    precision = choose_precision(precision, place)
+    precision, batch_size = choose_precision(precision, place), capped_batch_size(model, batch_size)
     positive = None if positive_class is None else positive_index(model, str(positive_class))
     options = {
         "label_column": label_column,

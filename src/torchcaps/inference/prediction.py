@@ -18,7 +18,13 @@ from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.inference.familiarity import familiarity
-from torchcaps.inference.scoring import THRESHOLD, finite, forward_batches, opened
+from torchcaps.inference.scoring import (
+    THRESHOLD,
+    capped_batch_size,
+    finite,
+    forward_batches,
+    opened,
+)
 from torchcaps.messages import format_list, warn
 from torchcaps.models import Classifier, Output
 from torchcaps.progress import ProgressBar
@@ -53,7 +59,7 @@ def predict(
         capsules: Whether to add each class's capsule vector.
         fit: In place of the run's: "stretch", "crop", "pad", or "content" to find and centre ink.
         skip_damaged: Whether to go on, with a warning, without files that cannot be read.
-        batch_size: The inputs in one pass.
+        batch_size: The most inputs in one pass.
         device: Where a run folder's model is put.
         progress: Whether to show progress on standard error.
 
@@ -104,6 +110,7 @@ def predictions(
     """
     checked("batch_size", Count, batch_size)
     model, preprocess, _ = opened(run, device)
+    batch_size = capped_batch_size(model, batch_size)
     if fit is not None:
         preprocess = replace(preprocess, fit=fit)
     record = None if isinstance(run, Classifier) else read_record(run)

@@ -1,5 +1,6 @@
 """Running a model without training it."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ from torchcaps.models.base import evaluating
 T = TypeVar("T")
 
 THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
+_MAX_BATCH_VALUES = 2**22
 
 
 def forward_batches(
@@ -72,6 +74,13 @@ def preprocessing_of(model: Classifier) -> Preprocessing:
     if not isinstance(preprocess, Preprocessing):
         raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
     return preprocess
+
+
+def capped_batch_size(model: Classifier, batch_size: int) -> int:
+    """Fewer of large volumes or long signals, of which the usual batch would take gigabytes."""
+    shape = model.config.input_shape
+    most = batch_size if len(shape) == 3 else max(1, _MAX_BATCH_VALUES // math.prod(shape))
+    return min(batch_size, most)
 
 
 def finite(scores: Tensor) -> Tensor:
