@@ -13,11 +13,14 @@ import torch
 from PIL import Image
 from support.runs import RECIPE, Command, assert_same_weights, bars, save_bars
 
-from torchcaps import TorchcapsError, TorchcapsWarning, cli, register_model
+from torchcaps import TorchcapsError, TorchcapsWarning, cli, load, register_model
 from torchcaps.checkpoint import read_run
+from torchcaps.checkpoint.layout import read_tensors
 from torchcaps.checkpoint.provenance import read_digests
 from torchcaps.comparison import Row, compare
 from torchcaps.inference import evaluate
+from torchcaps.inference.cases import open_cases
+from torchcaps.inference.scoring import score
 from torchcaps.training.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcaps.TorchcapsWarning")
@@ -123,6 +126,25 @@ def test_each_run_is_evaluated_on_its_own_held_out_cases(tmp_path, monkeypatch, 
             assert scored[key] == run[key]
         assert scored["count"] < 40 and scored["data_changed"] is False
         assert scored["training_image_count"] == scored["training_group_image_count"] == 0
+
+
+def test_a_backbone_goes_to_the_heads_and_scores_from_its_cache_as_evaluate_does(
+    tmp_path, monkeypatch
+):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setenv("TORCHCAPS_CACHE", str(tmp_path / "cache"))
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "backbone")
+    data, keywords = save_bars(tmp_path / "bars.npz"), {"recipe": "default", "epochs": 1}
+    rows = ["linear", ("pooled-head", {"backbone_size": (16, 16)})]
+    result = quick(rows, data, tmp_path / "out", backbone=tmp_path / "backbone", **keywords)
+    [run] = result["rows"][1]["runs"]
+    recorded = read_run(run["path"])
+    assert (
+        recorded.options["backbone"] and recorded.training["recipe"]["augmentation"]["shift"] == 0
+    )
+    scores = read_tensors(recorded.path / "held_out.safetensors")[0]["scores"]
+    torch.testing.assert_close(scores, score(load(recorded), open_cases(recorded).split))
 
 
 def test_rows_train_for_equally_long_unless_one_says_otherwise(tmp_path):

@@ -41,8 +41,8 @@ class RecipeFlags:
 
     def keywords(self, *models: str | None) -> dict[str, Any]:
         keywords = asdict(self) | {"settings": values.assignments("--set", self.settings)}
-        options = values.model_options(models, "--option", keywords.pop("option"))
-        return keywords | {"options": options}
+        del keywords["option"]
+        return keywords | {"options": values.model_options(models, "--option", self.option)}
 
 
 @Parameter(name="*", group=Group("Data", sort_key=2))

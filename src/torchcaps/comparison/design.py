@@ -1,7 +1,7 @@
 """Which cases each training of a comparison learns from, and which it is scored on."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,8 @@ def make_design(
     """With folds, each seed draws its own. Otherwise all seeds are scored on the same cases."""
     loaded = load_data(source, **options)
     check_trainable(loaded)
-    whole = TracedData(**vars(loaded) | {"origin": source, "options": options})
+    parts = {each.name: getattr(loaded, each.name) for each in fields(Data)}
+    whole = TracedData(**parts, origin=source, options=options)
     if folds is not None:
         trials = [trial for seed in seeds for trial in _folds(whole, folds, seed)]
         cases = replace(whole, test=None).for_evaluation()[0]
