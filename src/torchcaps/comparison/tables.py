@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcaps import files
 from torchcaps.comparison.results import FIGURES, Outcome
-from torchcaps.inference.predictions_csv import _as_text
+from torchcaps.inference.predictions_csv import as_text
 from torchcaps.inference.statistics import decimals, format_interval, format_percent
 
 _HEADINGS = ("model", "accuracy", "95% interval", "parameters", "time", "against the first row")
@@ -86,7 +86,7 @@ def write_cases(path: Path, outcomes: Sequence[Outcome]) -> None:
 def _write(path: Path, lines: Iterable[Iterable[Any]]) -> None:
     table = io.StringIO()
     writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([_as_text(c) if isinstance(c, str) else c for c in line] for line in lines)
+    writer.writerows([as_text(c) if isinstance(c, str) else c for c in line] for line in lines)
     text = table.getvalue()
     with files.replacing(path) as temporary:
         encoding = "ascii" if text.isascii() else "utf-8-sig"

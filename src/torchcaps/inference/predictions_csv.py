@@ -85,12 +85,12 @@ def _holds_predictions(path: Path) -> bool:
 
 def _row(prediction: Mapping[str, Any]) -> dict[str, Any]:
     row = {
-        "path": _as_text(prediction["path"] or ""),
-        "label": _as_text(prediction["label"]),
+        "path": as_text(prediction["path"] or ""),
+        "label": as_text(prediction["label"]),
         "score": prediction["score"],
     }
     if "labels" in prediction:
-        row["labels"] = _as_text("|".join(prediction["labels"]))
+        row["labels"] = as_text("|".join(prediction["labels"]))
     row |= {f"score:{name}": score for name, score in prediction["scores"].items()}
     for name, vector in prediction.get("capsules", {}).items():
         row |= {f"capsule:{name}:{index}": value for index, value in enumerate(vector)}
@@ -99,10 +99,10 @@ def _row(prediction: Mapping[str, Any]) -> dict[str, Any]:
         row["familiar"] = {True: "true", False: "false", None: ""}[prediction["familiar"]]
         row["familiarity"] = prediction["familiarity"]
     places = (key for key in ("row", "evidence") if key in prediction)
-    return row | {key: _as_text(prediction[key] or "") for key in places}
+    return row | {key: as_text(prediction[key] or "") for key in places}
 
 
-def _as_text(name: str) -> str:
+def as_text(name: str) -> str:
     plain = unicodedata.normalize("NFKC", name)  # Some spreadsheets take a full-width = as one.
     changed = _NUMBER_OR_DATE.fullmatch(plain) and not _SHOWN_AS_IT_IS.fullmatch(name)
     return f"'{name}" if changed or _FORMULA.match(plain) else name
