@@ -15,6 +15,7 @@ nav:
   - Guides:
       - Which model should I use?: choosing.md
       - Your own data: your-data.md
+      - Signals, volumes and medical files: signals.md
       - Training: training.md
       - Evaluating and predicting: evaluation.md
       - Your own network or routing: extending.md

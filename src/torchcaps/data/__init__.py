@@ -1,4 +1,4 @@
-"""Labelled images from the places and in the forms that people keep them."""
+"""Labelled images, signals and volumes from the places and in the forms that people keep them."""
 
 from torchcaps.data.augmentation import augment
 from torchcaps.data.listing import find_images

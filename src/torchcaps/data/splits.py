@@ -75,7 +75,10 @@ class Split:
         return self._groups()
 
     def images(self, indices: Indices) -> torch.Tensor:
-        """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1."""
+        """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1.
+
+        Volumes are [B,C,D,H,W] in 0..1, and signals [B,C,L], standardised.
+        """
         return torch.from_numpy(as_unit(self._stored(self._rows(indices))))
 
     @property
