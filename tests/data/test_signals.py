@@ -85,6 +85,19 @@ def test_headings_name_channels_splits_and_groups(tmp_path):
     assert (len(data.test), len(set(data.train.groups))) == (1, 4)
 
 
+def test_labels_after_signals_that_are_padded_with_zeros(tmp_path):
+    signals = np.pad(SIGNALS, ((0, 0), (0, 3)))
+    np.savetxt(tmp_path / "t.csv", np.c_[signals, list(map(int, LABELS))], delimiter=",")
+    assert_holds(load_data(tmp_path / "t.csv", dims=1), signals)
+
+
+def test_a_table_with_a_sample_in_each_row_is_not_read_as_short_signals(tmp_path):
+    rows = [[str(n // 4), str(n % 4), *cells(SIGNALS[n, :3]), LABELS[n // 4]] for n in range(12)]
+    path = write_table(tmp_path / "t.csv", [["subject", "time", "x", "y", "z", "label"], *rows])
+    with pytest.raises(TorchcapsError, match="a sample in each row"):
+        load_data(path, dims=1)
+
+
 def test_labels_that_could_be_at_either_end_must_be_named(tmp_path):
     rows = [[LABELS[n], *cells(SIGNALS[n]), str(n % 3)] for n in range(12)]
     with pytest.raises(TorchcapsError, match=r"label_column.*'1', '42'"):

@@ -246,6 +246,8 @@ class Inputs:
             return True  # perhaps each signal fills one cell
         if found.is_wide:
             return channels == 1 or len(found.start) != channels
+        if found.is_timed and len(found.channels) != channels * length:
+            return False
         is_narrow = max(used_width(cells) for _, cells in found.start) < min(length, 16)
         return len(found.channels) > channels + 2 and not is_narrow
 

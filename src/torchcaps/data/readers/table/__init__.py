@@ -13,7 +13,7 @@ from torchcaps.data.readers.files import add_split, by_split, suffix, unpacked
 from torchcaps.data.readers.table import file_list, pixel_rows
 from torchcaps.data.readers.table.locating import Locator
 from torchcaps.data.readers.table.sheet import Sheet, is_mostly_numbers
-from torchcaps.data.readers.table.signal_rows import SignalRows
+from torchcaps.data.readers.table.signal_rows import SignalRows, has_a_sample_in_each_row
 from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
@@ -68,6 +68,12 @@ def _holds_pixels(sheet: Sheet) -> bool:
 
 def layout_of(sheet: Sheet, options: ReadOptions) -> file_list.FileList | pixel_rows.PixelRows:
     """What the columns of a table hold."""
+    is_long = options.dims == 1 and has_a_sample_in_each_row(sheet)
+    if is_long and not lists_pictures(sheet.path, options):
+        raise TorchcapsError(
+            f"{sheet.path} has a column of time, and so a sample in each row; save each recording "
+            "as a file of its own, in a folder for its class or listed with its label"
+        )
     rows = SignalRows if options.dims == 1 else pixel_rows.PixelRows
     if _holds_pixels(sheet):
         return rows(sheet, None, options)

@@ -71,6 +71,11 @@ class Recording(Delimited):
         """The channels' headings, if there are any."""
         return tuple(simplified(self._headings[c]) for c in self.channels if self._headings)
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether a heading says that the rows are moments."""
+        return any(map(is_clock, self._headings))
+
     def describe(self) -> str:
         """What the columns are used for."""
         if self.is_wide:
@@ -132,7 +137,7 @@ class Recording(Delimited):
         filled = {column: self._values(column) for column in range(self._width)}
         numeric = [c for c, cells in filled.items() if 4 * sum(map(is_numeric, cells)) > len(cells)]
         found = [c for c in numeric if not (self._headings and _is_no_channel(self._headings[c]))]
-        clocks = [c for c in numeric if self._headings and _is_clock(self._headings[c])]
+        clocks = [c for c in numeric if self._headings and is_clock(self._headings[c])]
         while len(found) > 1 and found[0] < 2 and _rises_evenly(filled[found[0]]):
             clocks.append(found.pop(0))
         if not found and len(numeric) > 0 and not _rises_evenly(filled[numeric[-1]]):
@@ -164,7 +169,8 @@ def _is_flawed_sample(table: Sequence[Sequence[str]], row: int) -> bool:
     return is_below_headings and any(re.fullmatch(_NUMBER_OR_ERROR, cell.strip()) for cell in cells)
 
 
-def _is_clock(heading: str) -> bool:
+def is_clock(heading: str) -> bool:
+    """Whether a column counts time or samples."""
     return bool(_CLOCK_WORDS & {*words(heading)} or _COUNTER.fullmatch(simplified(heading)))
 
 
@@ -172,7 +178,7 @@ def _is_no_channel(heading: str) -> bool:
     plain = simplified(heading)
     is_label = plain != "y" and is_label_heading(plain)
     return (
-        is_label or is_index_heading(heading) or _is_clock(heading) or bool(_ABOUT.fullmatch(plain))
+        is_label or is_index_heading(heading) or is_clock(heading) or bool(_ABOUT.fullmatch(plain))
     )
 
 

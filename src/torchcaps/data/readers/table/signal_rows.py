@@ -11,7 +11,8 @@ from torchcaps.data.listing import ucr_split
 from torchcaps.data.parts import ReadOptions
 from torchcaps.data.readers.table.cells import whole
 from torchcaps.data.readers.table.numbers import parse_samples
-from torchcaps.data.readers.table.pixel_rows import PixelRows, unpack
+from torchcaps.data.readers.table.pixel_rows import PixelRows, packed_column, unpack
+from torchcaps.data.readers.table.recording import is_clock
 from torchcaps.data.readers.table.sheet import Sheet, is_index_heading, is_missing, is_numeric
 from torchcaps.errors import TorchcapsError
 
@@ -89,6 +90,12 @@ class SignalRows(PixelRows):
         return chunks
 
 
+def has_a_sample_in_each_row(sheet: Sheet) -> bool:
+    """Whether a table has a column of time, and columns that are named like channels."""
+    is_timed = any(map(is_clock, sheet.headings)) and packed_column(sheet) is None
+    return is_timed and not _numbered(sheet.headings, range(sheet.width))
+
+
 def _numbered(headings: Sequence[str], columns: Sequence[int]) -> list[list[int]]:
     """The channels that headings such as `x0, x1… y0, y1…` or `0.0, 0.004…` stand for."""
     by_stem: dict[str, dict[int, float]] = defaultdict(dict)
@@ -124,13 +131,13 @@ def _label_ends(sheet: Sheet, columns: Sequence[int], options: ReadOptions) -> l
         return []
     if ucr_split(sheet.path.name) and not sheet.headings:
         return [columns[0]]
-    ends = {columns[0]: columns[1], columns[-1]: columns[-2]}  # with the column beside each
+    ends, middle = (columns[0], columns[-1]), columns[len(columns) // 2]
     if texts := [column for column in ends if _is_text(sheet.values(column))]:
         return texts
     if not options.labelled and options.shape and options.shape[1] == len(columns):
         return []
     # All rows count, since a table is often sorted by class.
-    seen: dict[int, set[str]] = {column: set() for column in (*ends, *ends.values())}
+    seen: dict[int, set[str]] = {column: set() for column in (*ends, middle)}
     for _, cells in sheet.rows():
         for column, names in seen.items():
             if len(names) < 10_000:
@@ -141,9 +148,9 @@ def _label_ends(sheet: Sheet, columns: Sequence[int], options: ReadOptions) -> l
 
     varied = [
         column
-        for column, beside in ends.items()
+        for column in ends
         if are_whole(column) and len(seen[column]) > 1
-        if not are_whole(beside) or len(seen[beside]) > 2 * len(seen[column])
+        if not are_whole(middle) or len(seen[middle]) > 2 * len(seen[column])
     ]
     classes = {labels.clean_name(name) for name in options.class_names or ()}
     known = [column for column in ends if seen[column] <= classes]
