@@ -6,10 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.runs import assert_same_weights, bars, before_step, interrupt
 from torch.testing import assert_close
 
-from torchcaps import TorchcapsError, create_model, load
+from torchcaps import TorchcapsError, create_model, load, save
+from torchcaps.checkpoint import layout
 from torchcaps.inference.familiarity import familiarity, familiarity_threshold
 from torchcaps.models.backbone import Backbone
 from torchcaps.nn import list_routings
@@ -160,3 +162,21 @@ def test_scores_that_sum_to_one_cannot_give_several_labels(tmp_path):
 def test_at_least_95_in_100_validation_images_pass(count, passing):
     values = torch.randperm(count) - 500.0
     assert (values >= familiarity_threshold(values)).sum() == passing
+
+
+def test_a_run_opens_after_transformers_has_renamed_its_layers(backbones, tmp_path):
+    model = create_model("capsule-head", (3, 32, 40), backbone=str(backbones / "vit"), **SMALL)
+    save(model, tmp_path / "run")
+    path, prefix = tmp_path / "run" / layout.WEIGHTS, "encoder.network."
+    # The hub's files have the names of the library's earliest releases.
+    earlier = load_file(backbones / "vit" / "model.safetensors")
+    weights = {key: t for key, t in model.state_dict().items() if not key.startswith(prefix)}
+    weights |= {prefix + key: t for key, t in earlier.items() if "pooler" not in key}
+    layout.write_tensors(path, weights, {})
+    images = torch.rand(2, 3, 32, 40)
+    assert_close(load(tmp_path / "run")(images).scores, model.eval()(images).scores)
+
+    del weights[prefix + "layernorm.weight"]
+    layout.write_tensors(path, weights, {})
+    with pytest.raises(TorchcapsError, match="is missing"):
+        load(tmp_path / "run")

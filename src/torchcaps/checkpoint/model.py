@@ -148,8 +148,9 @@ def _create(
     return model
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+def load_weights(model: Classifier, weights: Mapping[str, Tensor], source: Path) -> None:
     """Copies in weights of any floating type, all of them or none."""
+    weights = model._renamed(weights)
     if difference := _difference(model.state_dict(), weights):
         raise TorchcapsError(f"{source} does not match the model in {layout.RECORD}: {difference}")
     model.load_state_dict(weights)

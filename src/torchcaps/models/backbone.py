@@ -69,7 +69,8 @@ class Backbone(nn.Module):
         pretrained: bool,
     ) -> None:
         super().__init__()
-        name, self.size = description["name"], tuple(size)
+        name = self._name = description["name"]
+        self.size = tuple(size)
         self.network = _network(name, description["config"], pretrained).requires_grad_(False)
         self._channels = getattr(self.network.config, "num_channels", 3)
         self.mean, self.std = (
@@ -96,6 +97,16 @@ class Backbone(nn.Module):
         x = self._on_grid(x) if x.dim() == 3 else x
         stride = stride_to_fit(x.shape[2:], _MAX_POSITIONS)
         return shrink(x.to(images.dtype), [math.ceil(side / stride) for side in x.shape[2:]])
+
+    def renamed(self, weights: Mapping[str, Tensor], prefix: str) -> Mapping[str, Tensor]:
+        """Releases of `transformers` rename layers, and translate the earlier names on loading."""
+        own = {key.removeprefix(prefix): t for key, t in weights.items() if key.startswith(prefix)}
+        if own.keys() == self.network.state_dict().keys():
+            return weights
+        with _transformers(self._name):
+            network, missing = _loaded(self.network.config, None, state_dict=own)
+        others = {key: tensor for key, tensor in weights.items() if not key.startswith(prefix)}
+        return weights if missing else others | network.state_dict(prefix=prefix)
 
     def _on_grid(self, tokens: Tensor) -> Tensor:
         """A transformer's tokens [B, N, C] as a map. One of several stages has a stride of 32."""
@@ -137,24 +148,31 @@ def _architecture(settings: Mapping[str, Any], name: str) -> Any:
 
 
 def _network(name: str, settings: Mapping[str, Any], pretrained: bool) -> Any:
-    with _transformers(name) as transformers:
+    with _transformers(name):
         config = _architecture(settings, name)
-        kind = transformers.MODEL_MAPPING[type(config)]
-        pools = "add_pooling_layer" in inspect.signature(kind).parameters
-        keywords = {"add_pooling_layer": False} if pools else {}
         if not pretrained:
+            kind, keywords = _class_of(config)
             return kind(config, **keywords).float()
-        network, found = kind.from_pretrained(
-            _location(name),
-            config=config,
-            use_safetensors=True,
-            dtype=torch.float32,
-            output_loading_info=True,
-            **keywords,
-        )
-    if missing := sorted(found["missing_keys"]):
+        network, missing = _loaded(config, _location(name), use_safetensors=True)
+    if missing:
         raise TorchcapsError(f"the backbone {name} lacks the weights {format_list(missing)}")
     return network
+
+
+def _class_of(config: Any) -> tuple[Any, dict[str, bool]]:
+    """The bare encoder's class, and the keywords that leave out its pooling layer."""
+    kind = import_module("transformers").MODEL_MAPPING[type(config)]
+    pools = "add_pooling_layer" in inspect.signature(kind).parameters
+    return kind, {"add_pooling_layer": False} if pools else {}
+
+
+def _loaded(config: Any, location: str | None, **source: Any) -> tuple[Any, list[str]]:
+    """The network, and the names of the weights that were not found."""
+    kind, keywords = _class_of(config)
+    network, found = kind.from_pretrained(
+        location, config=config, dtype=torch.float32, output_loading_info=True, **keywords, **source
+    )
+    return network, sorted(found["missing_keys"])
 
 
 def _blocks(network: nn.Module) -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """What the networks have in common, and what each declares about itself."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -101,6 +101,10 @@ class Classifier(nn.Module):
     def _rates(self) -> dict[nn.Parameter, float]:
         """The weights that learn at another rate, with its share of the recipe's."""
         return {}
+
+    def _renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Saved weights under the names that its layers have now."""
+        return weights
 
     def _frozen_encoder(self) -> nn.Module | None:
         """A first part that never learns. Within `_taking_features`, `forward` takes its output."""

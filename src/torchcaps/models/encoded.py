@@ -1,6 +1,6 @@
 """What `capsule-head` and its control share: the encoder, and a measure of familiarity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -117,6 +117,11 @@ class EncodedClassifier(Classifier):
 
     def _rates(self) -> dict[nn.Parameter, float]:
         return dict.fromkeys(self.encoder.parameters(), self._encoder_rate)
+
+    def _renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if isinstance(self.encoder, Backbone):
+            return self.encoder.renamed(weights, "encoder.network.")
+        return weights
 
     def _frozen_encoder(self) -> nn.Module | None:
         return None if any(p.requires_grad for p in self.encoder.parameters()) else self.encoder
