@@ -14,6 +14,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Which model should I use?: choosing.md
+      - Photographs: photographs.md
       - Your own data: your-data.md
       - Signals, volumes and medical files: signals.md
       - Training: training.md
