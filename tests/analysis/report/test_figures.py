@@ -49,6 +49,13 @@ def test_the_least_familiar_are_those_of_the_lowest_top_score(tmp_path):
     assert (found["measure"], found["unfamiliar_count"]) == ("highest score", 3)
 
 
+def test_a_measure_of_familiarity_that_was_never_fitted_gives_way_to_the_top_score(tmp_path):
+    model = create_model("pooled-head", (1, 16, 16), 3, stem_channels=4).eval()
+    found = make_report(saved(tmp_path, model, names=NAMES), DATA, samples=1)["familiarity"]
+    assert found["measure"] == "highest score"
+    assert found["least_familiar"][0]["familiarity"] == found["least_familiar"][0]["score"] > 0
+
+
 def test_a_run_is_read_by_its_own_options_and_compared_on_the_same_labels(tmp_path):
     images, labels = bars(24)
     rows = [",".join(["label", "site", *(f"pixel{index}" for index in range(144))])]
@@ -80,7 +87,7 @@ def test_a_costly_network_takes_fewer_images_unless_they_are_asked_for():
     )
     assert multiply_adds(costly) == 64**3 * (1 + 64 * 15**2 + 3)
     fewer, asked = plan([tiny("cnn"), costly], None), plan([costly], 100)
-    assert (fewer.distorted, fewer.moved, fewer.is_reduced) == (47, 4, True)
+    assert (fewer.distorted, fewer.moved, fewer.is_reduced) == (35, 3, True)
     assert fewer.amounts["rotation"] == [-30, 0, 30] and fewer.amounts["noise"] == [0, 0.1, 0.3]
     assert (asked.distorted, asked.moved, asked.amounts) == (100, 50, usual.amounts)
 

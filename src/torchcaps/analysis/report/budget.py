@@ -39,8 +39,9 @@ def plan(models: Sequence[Classifier], samples: int | None) -> Budget:
         affordable = int(passes / (robustness.passes(amounts) + each_moved / 2))
         if affordable < _FEWEST_FOR_ALL_AMOUNTS:
             amounts = robustness.coarse_amounts(models[0])
-            distorted = max(_FEWEST_DISTORTED, int(0.6 * passes / robustness.passes(amounts)))
-            moved = max(_FEWEST_MOVED, int(0.4 * passes / each_moved))
+            # Less than all, since scoring every image takes such a network long too.
+            distorted = max(_FEWEST_DISTORTED, int(0.45 * passes / robustness.passes(amounts)))
+            moved = max(_FEWEST_MOVED, int(0.3 * passes / each_moved))
             return Budget(
                 distorted=min(distorted, held),
                 moved=min(moved, held),

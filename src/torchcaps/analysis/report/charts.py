@@ -70,6 +70,7 @@ def robustness(amounts: Sequence[float], curves: Mapping[str, Sequence[float]], 
     for key, accuracy in curves.items():
         axes.plot(amounts, accuracy, **_LINES[key], clip_on=False)
     axes.set_ylim(0, 1)
+    axes.locator_params("x", nbins=6)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _svg(axes, legend=len(curves) > 1)
 

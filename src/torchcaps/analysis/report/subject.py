@@ -58,10 +58,13 @@ class Subject:
             familiar.append(array(familiarity(out)))
             if progress:
                 progress(len(images))
+        found, values = np.concatenate(scores)[:, self.columns], np.concatenate(familiar)
+        # A model's own measure is 0 until it is fitted, at the end of training.
+        is_own = out.familiarity is not None and bool(values.any())
         return Answers(
-            scores=np.concatenate(scores)[:, self.columns],
-            familiarity=np.concatenate(familiar),
-            has_own_familiarity=out.familiarity is not None,
+            scores=found,
+            familiarity=values if is_own else found.max(axis=1),
+            has_own_familiarity=is_own,
         )
 
 
