@@ -16,6 +16,7 @@ from cyclopts import App, Argument
 
 from torchcaps import cli
 from torchcaps.models import list_models
+from torchcaps.models.registry import default_model
 from torchcaps.training.recipe import Recipe
 from torchcaps.training.recipe_files import read_recipe
 
@@ -90,6 +91,21 @@ def recipes() -> Iterator[str]:
         yield table(["key", "every network"], common)
         if varying:
             yield table(["key", *(f"`{model}`" for model in values)], varying)
+        if name == "default":
+            yield from situations()
+
+
+def situations() -> Iterator[str]:
+    """What changes for the model that `train` then takes."""
+    flags = {"backbone": "--backbone", "signals": "--dims 1", "volumes": "--dims 3"}
+    model = default_model("backbone")
+    plain, *changed = (
+        flattened(asdict(read_recipe("default", model, {}, None, each))) for each in (None, *flags)
+    )
+    keys = [key for key in plain if any(each[key] != plain[key] for each in changed)]
+    yield f"These flags change it, here for `{model}`:"
+    rows = [[f"`{key}`", *(toml_value(each[key]) for each in changed)] for key in keys]
+    yield table(["key", *(f"`{flag}`" for flag in flags.values())], rows)
 
 
 def flattened(settings: dict[str, Any]) -> dict[str, Any]:

@@ -33,8 +33,7 @@ def _library(name: str, kind: str, path: Path) -> Iterator[Any]:
         module = importlib.import_module(name)
     except ImportError as error:
         raise MissingExtraError(
-            f"{path} is a {kind} file, which needs the extra 'medical': "
-            "pip install 'torchcaps[medical]'"
+            f"{path} is a {kind} file, which needs the extra 'medical': pip install {name}"
         ) from error
     with decoding(path), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of tags that break the standard, and are not used

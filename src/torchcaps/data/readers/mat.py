@@ -57,10 +57,8 @@ def _read_batches(files: Sequence[Path], options: ReadOptions) -> RawSplit:
 
 
 def _load(path: Path) -> tuple[np.ndarray, labels.Labels]:
-    try:
-        from scipy.io import loadmat
-    except ImportError as error:
-        raise TorchcapsError(f"{path} needs SciPy: pip install scipy") from error
+    from scipy.io import loadmat  # Slow to import.
+
     try:
         with reading(path):
             content = loadmat(_checked(path), variable_names=["affNISTdata"])
