@@ -219,7 +219,9 @@ def _measure_extent(model: Classifier, layer: str, grid: tuple[int, ...]) -> Ext
         cells = u.movedim(1, -1) if u.shape[2:] == grid else u.reshape(len(u), *grid, -1)
         cells = cells * torch.randn(cells.shape, generator=generator).to(cells)
         for axis, count in enumerate(grid):
-            side, firsts, lasts = images.shape[2 + axis], {}, {}
+            side = images.shape[2 + axis]
+            firsts: dict[int, int] = {}
+            lasts: dict[int, int] = {}
             for row in np.unique(np.clip([0, 1, count // 2, count - 2, count - 1], 0, count - 1)):
                 if (gradient := _gradient(cells.select(1 + axis, row).sum(), images)) is None:
                     return None

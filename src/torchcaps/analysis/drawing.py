@@ -35,7 +35,7 @@ def draw(
     for axis, (start, stop) in enumerate(spans):
         place = size[axis] * (start + (stop - start) * (peak[axis] + 0.5) / cells.shape[axis])
         plane = image.take(int(np.clip(place, 0, size[axis] - 1)), 1 + axis)
-        heat = cells.take(peak[axis], axis) if tint else np.zeros((1, 1))
+        heat = np.moveaxis(cells, axis, 0)[peak[axis]] if tint else np.zeros((1, 1))
         slices.append(_plane(plane, scale, heat, (*spans[:axis], *spans[axis + 1 :])))
     lefts = np.cumsum([0] + [each.width + _GAP for each in slices])
     sheet = Image.new("RGB", (lefts[-1] - _GAP, max(each.height for each in slices)), "white")

@@ -25,7 +25,10 @@ from torchcaps.models import Classifier
 # The two signs of each axis, in turn.
 FAMILIES = ("anticlockwise", "clockwise", "right", "left", "down", "up")
 SIGNAL_FAMILIES = ("longer", "shorter", "later", "earlier", "stronger", "weaker")
-AXES = {FAMILIES: ("rotation", "x", "y"), SIGNAL_FAMILIES: ("stretch", "time", "gain")}
+AXES: dict[tuple[str, ...], tuple[str, ...]] = {
+    FAMILIES: ("rotation", "x", "y"),
+    SIGNAL_FAMILIES: ("stretch", "time", "gain"),
+}
 STEPS = 5
 PASSES = 1 + (len(FAMILIES) + 1) * STEPS  # For each image; the extra family is the unrelated one.
 DEFAULT_SIZE = 16  # CapsNet's, for a network without capsules.
