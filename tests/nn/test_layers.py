@@ -46,6 +46,30 @@ def test_capsule_activation_has_one_matrix_for_each_channel(function):
     assert_close(layer(s, residual), function(z + residual))
 
 
+@pytest.mark.parametrize("activation", ["none", "tanh"])
+@pytest.mark.parametrize("leading", [(), (0,), (5, 2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_capsule_activations_product_is_its_convolution(activation, leading, dtype, tolerance):
+    layer, s = nn.CapsuleActivation(3, 4), torch.randn(*leading, 4, 3).mT.to(dtype)
+    layer.bias.data.normal_()
+    inputs, grad, results = (s.requires_grad_(), *layer.parameters()), torch.randn_like(s), []
+    for form in (layer._as_product, layer._as_convolution):
+        out = form(s, activation)
+        assert (out.shape, out.dtype, out.is_contiguous()) == (s.shape, dtype, True)
+        results.append((out, *torch.autograd.grad(out, inputs, grad)))
+    for result, expected in zip(*results, strict=True):
+        assert (result - expected).float().norm() <= tolerance * expected.float().norm()
+
+
+@pytest.mark.parametrize("device", ["meta", *["cuda"] * torch.cuda.is_available()])
+def test_capsule_activation_is_no_convolution_off_the_cpu(device, monkeypatch):
+    layer, s = nn.CapsuleActivation(3, 4), torch.randn(5, 3, 4)
+    expected = layer(s)
+    monkeypatch.delattr("torchcaps.nn.activation.convolve")
+    out = layer.to(device)(s.to(device))
+    assert_close(out, expected.to(device))
+
+
 def test_the_residual_is_the_input_before_dropout():
     layer, u = (
         nn.ConvAttentionCapsules(2, 4, 2, 4, dropout=0.9, residual=True),

@@ -71,16 +71,28 @@ class CapsuleActivation(BackendLayer):
         return z if residual is None else z + residual
 
     def _affine(self, s: Tensor, activation: Activation) -> Tensor:
-        """A separate matrix for each channel is a grouped 1×1 convolution."""
-        N, D = self.bias.shape
-        weight, bias = self.weight.reshape(N * D, D, 1, 1), self.bias.flatten()
         # It is cheap, so it keeps the precision of `s`: class scores come out in float32.
         with without_autocast(s):
-            maps = s.reshape(-1, 1, 1, N * D).movedim(-1, 1)
-            z = convolve(
-                maps, weight, bias, (1, 1), ((0, 0), (0, 0)), N, activation, backend=self.backend
-            )
+            if s.device.type == "cpu" or self.backend == "cpu":
+                return self._as_convolution(s, activation)
+            return self._as_product(s, activation)
+
+    def _as_convolution(self, s: Tensor, activation: Activation) -> Tensor:
+        """A separate matrix for each channel is a grouped 1×1 convolution, as the CPU likes it."""
+        N, D = self.bias.shape
+        weight, bias = self.weight.reshape(N * D, D, 1, 1), self.bias.flatten()
+        maps = s.reshape(-1, 1, 1, N * D).movedim(-1, 1)
+        z = convolve(
+            maps, weight, bias, (1, 1), ((0, 0), (0, 0)), N, activation, backend=self.backend
+        )
         return z.movedim(1, -1).reshape(s.shape)
+
+    def _as_product(self, s: Tensor, activation: Activation) -> Tensor:
+        """One batched product: a GPU's convolutions are not made for maps of one pixel."""
+        rows = s.reshape(-1, *self.bias.shape).transpose(0, 1)
+        z = torch.baddbmm(self.bias.unsqueeze(1).to(s.dtype), rows, self.weight.mT.to(s.dtype))
+        z = z.transpose(0, 1).contiguous().view(s.shape)
+        return z.tanh() if activation == "tanh" else z
 
     def extra_repr(self) -> str:
         return f"{self.bias.shape[0]}, {self.bias.shape[1]}"
