@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import gpu as work
 
-from torchcaps import TorchcapsWarning, ops
+from torchcaps import ops
 from torchcaps.ops import gpu
 
 pytestmark = pytest.mark.skipif(gpu._missing_triton() is not None, reason="needs Triton")
@@ -30,6 +30,7 @@ def assert_small(errors):
     assert errors and all(error <= 1e-5 for error in errors.values()), errors
 
 
+OPS = "dynamic", "attention"
 EVERY_OPTION = {"bias": True, "leaky": True, "return_couplings": True}
 # (B, I, T, J, K, D) and the options.
 DYNAMIC_CASES = {
@@ -78,14 +79,29 @@ def test_sums_that_take_several_steps_in_each_program(run):
     assert_small(run(work.with_few_programs, work.attention_errors, (50, 2, 2, 3)))
 
 
+def test_a_first_sum_in_many_parts_gets_its_own_squash(run):
+    assert_small(run(work.with_short_parts, work.dynamic_errors, (2, 3, 3, 2, 50, 3), iterations=2))
+
+
+@pytest.mark.parametrize(
+    ("errors", "sizes"),
+    [(work.dynamic_errors, (3, 8, 8, 3, 8, 16)), (work.attention_errors, (5, 2, 8, 16))],
+)
+def test_autocast_takes_tensor_cores_within_its_tolerance(run, errors, sizes):
+    found = run(work.under_autocast, errors, sizes, return_couplings=True)
+    assert all(1e-5 < error <= 2e-2 for error in found.values()), found
+
+
 def test_attention_survives_logits_that_would_overflow(run):
     errors = run(work.attention_errors, (4, 2, 3, 4), scale=300.0, return_couplings=True)
     assert_small({name: errors[name] for name in ("out", "couplings", "grad_votes")})
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in work.ORACLE.glob("*.npz")))
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for op in OPS for path in work.ORACLE.glob(f"{op}_*.npz"))
+)
 def test_the_authors_outputs_and_gradients(run, name):
-    assert_small(run(work.oracle_errors, name))
+    assert_small(run(work.with_few_programs, work.oracle_errors, name))
 
 
 def test_training_follows_the_reference(run):
@@ -104,34 +120,18 @@ def test_second_derivatives_point_to_the_reference(run):
         run(work.second_derivative)
 
 
-@pytest.mark.parametrize(("op", "compiled"), [("dynamic", False), ("attention", True)])
-def test_auto_checks_a_kernel_once_and_then_takes_it(interpreter, op, compiled):
-    seen = interpreter(work.auto_on_a_pretended_gpu, op, compiled=compiled)
-    assert (seen["warnings"], seen["launches"]) == ([], 1 + 2)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("op", OPS)
+def test_auto_checks_and_times_a_kernel_once_and_then_takes_it(interpreter, op, compiled):
+    seen = interpreter(work.auto_with_real_kernels, op, compiled=compiled)
+    assert (seen["warnings"], seen["batches"]) == ([], [2, 6, 6, 7, 8])
     assert seen["error"] <= 1e-5
     assert seen["same_random_state"]
 
 
-@pytest.mark.parametrize(
-    ("op", "fault", "cause"),
-    [
-        ("attention", "wrong", "attention routing's grad_weight has a relative error of 1.0e-03"),
-        ("attention", "nan", "relative error of nan"),
-        ("dynamic", "crash", "RuntimeError: no C compiler"),
-    ],
-)
-def test_a_failed_check_warns_once_and_falls_back(interpreter, op, fault, cause):
-    seen = interpreter(work.auto_on_a_pretended_gpu, op, fault)
-    ((category, message),) = seen["warnings"]
-    assert category is TorchcapsWarning
-    assert cause in message
-    assert seen["launches"] == 1
-    assert seen["error"] <= 1e-5
-
-
 def test_auto_never_takes_the_interpreter(interpreter):
-    seen = interpreter(work.auto_on_a_pretended_gpu, "dynamic", interpreter=True)
-    assert (seen["warnings"], seen["launches"]) == ([], 0)
+    seen = interpreter(work.auto_with_real_kernels, "dynamic", interpreter=True)
+    assert (seen["warnings"], seen["batches"]) == ([], [])
 
 
 @needs_gpu
@@ -141,11 +141,35 @@ def test_the_papers_sizes_on_a_gpu():
 
 
 @needs_gpu
-def test_auto_takes_the_kernel_on_a_gpu_and_repeats_itself_exactly():
+def test_the_papers_sizes_on_a_gpus_tensor_cores():
+    for errors, sizes in (
+        (work.dynamic_errors, (128, 1152, 1152, 10, 8, 16)),
+        (work.attention_errors, (100, 7, 7, 8, 8, 32)),
+    ):
+        found = work.under_autocast(errors, sizes, device="cuda")
+        assert all(error <= 2e-2 for error in found.values()), found
+
+
+@needs_gpu
+def test_a_gpu_passes_the_check_and_repeats_itself_exactly():
     u = torch.randn(128, 1152, 8, device="cuda", requires_grad=True)
     weight = torch.randn(32, 10, 8, 16, device="cuda", requires_grad=True)
+    ops.dynamic_routing(u, weight)
+    assert not gpu._faults
     results = []
-    for backend in ("auto", "triton"):
-        v = ops.dynamic_routing(u, weight, backend=backend)
+    for _ in range(2):
+        v = ops.dynamic_routing(u, weight, backend="triton")
         results.append((v, *torch.autograd.grad(v.sum(), (u, weight))))
     assert all(map(torch.equal, *results))
+
+
+@needs_gpu
+def test_a_cuda_graph_replays_a_gpus_routing():
+    u, weight = torch.randn(16, 64, 8, device="cuda"), torch.randn(64, 10, 8, 16, device="cuda")
+    ops.dynamic_routing(u, weight)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        v = ops.dynamic_routing(u, weight)
+    u.normal_(0, 0.1)
+    graph.replay()
+    assert work.error(v, ops.dynamic_routing(u, weight)) <= 1e-5

@@ -10,16 +10,17 @@ import re
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 from support.kernels import relative_error
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchcaps import TorchcapsWarning, create_model, nn, ops
-from torchcaps.ops import gpu
+from torchcaps.ops import gpu, gpu_trial
 
 ORACLE = Path(__file__).parents[1] / "oracle"
 
@@ -162,54 +163,84 @@ def second_derivative(*, device):
     torch.autograd.grad(out.sum(), votes, create_graph=True)
 
 
-def auto_on_a_pretended_gpu(op, fault=None, *, interpreter=False, compiled=False):
-    """Calls `op` twice with "auto", the CPU standing in for a GPU and the kernel made faulty.
+def under_autocast(function, *args, device, **kwargs):
+    """The interpreter multiplies in full float32, so here it drops the bits that TF32 lacks."""
+    if device != "cpu":
+        with torch.autocast(device, torch.bfloat16):
+            return function(*args, device=device, **kwargs)
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    Returns the warnings, the kernel's forward launches, the results' largest error, and whether
-    the random state survived.
-    """
-    launcher = sys.modules[gpu._resolve(f"torchcaps.ops.{op}.triton_launch:forward").__module__]
-    launches = []
+    exact = InterpreterBuilder.create_dot
 
-    def forward(*arguments):
-        launches.append(arguments[0].shape)
-        if fault == "crash":
-            raise RuntimeError("no C compiler")
-        return launcher.forward(*arguments)
+    def dot(builder, a, b, total, precision, *rest):
+        if precision.name == "TF32":
+            a, b = (
+                TensorHandle((x.data.view(np.int32) & -(2**13)).view(np.float32), x.dtype)
+                for x in (a, b)
+            )
+        return exact(builder, a, b, total, precision, *rest)
 
-    def backward(*arguments):
-        first, second, *rest = launcher.backward(*arguments)
-        return first, second * {"wrong": 1.001, "nan": torch.nan, None: 1}[fault], *rest
+    with mock.patch.object(InterpreterBuilder, "create_dot", dot), torch.autocast(device):
+        return function(*args, device=device, **kwargs)
 
-    shapes = {"dynamic": [(2, 4, 3), (4, 2, 3, 5)], "attention": [(2, 2, 3, 4), (2, 3, 3, 4)]}
-    route, inputs = getattr(ops, f"{op}_routing"), [torch.randn(shape) for shape in shapes[op]]
-    pretence = {
-        "_is_gpu": lambda device: True,
-        "_unfit_gpu": lambda device: None,
-        "_verdicts": {},
-        "_resolve": lambda name: forward if name.endswith("forward") else backward,
-    }
+
+@contextmanager
+def pretended_gpu(*, interpreter=False):
+    """The CPU stands in for a GPU on which nothing has been checked. Yields the warnings."""
+    pretence = {"_is_gpu": lambda device: True, "_unfit_gpu": lambda device: None}
     if not interpreter:
         pretence |= {"_broken_triton": lambda: None, "_interpreting": lambda: False}
-    state = torch.get_rng_state()
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(gpu, **pretence))
-        stack.enter_context(mock.patch(f"torchcaps.ops.{op}.cpu_accepts", lambda *_: False))
-        stack.enter_context(torch.inference_mode())
-        caught = stack.enter_context(warnings.catch_warnings(record=True))
+    with (
+        mock.patch.multiple(gpu, **pretence, _verdicts={}, _faults={}),
+        mock.patch("torchcaps.ops.dynamic.cpu_accepts", lambda *_: False),
+        mock.patch("torchcaps.ops.attention.cpu_accepts", lambda *_: False),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", TorchcapsWarning)
-        results = [(_compiled(route) if compiled else route)(*inputs) for _ in range(2)]
+        yield caught
+
+
+def auto_with_real_kernels(op, *, interpreter=False, compiled=False):
+    """Calls `op` with "auto" on three batches; a clock that stands still favours the kernels.
+
+    Returns the warnings, the batch of each forward launch, the results' largest error, and whether
+    the random state survived.
+    """
+    resolve, batches = gpu._resolve, []
+
+    def launcher(name):
+        def launch(x, *arguments):
+            batches.extend([len(x)] * name.endswith("forward"))
+            return resolve(name)(x, *arguments)
+
+        return launch
+
+    shape, weight = {"dynamic": ((2, 3), (2, 2, 3, 5)), "attention": ((1, 3, 4), (1, 3, 3, 4))}[op]
+    plain, weight = getattr(ops, f"{op}_routing"), torch.randn(weight, requires_grad=True)
+    route = (
+        torch.compile(plain, backend="eager", fullgraph=True, dynamic=True) if compiled else plain
+    )
+    inputs, state = [torch.randn(B, *shape) for B in (6, 7, 8)], torch.get_rng_state()
+    with (
+        pretended_gpu(interpreter=interpreter) as caught,
+        mock.patch.multiple(gpu, _resolve=launcher, _USUAL_BATCH=6),
+        mock.patch.multiple(gpu_trial, _ROUNDS=1, _SAMPLES=2, perf_counter=lambda: 0),
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
+        results = [route(x, weight) for x in inputs]
+    expected = [plain(x, weight, backend="reference") for x in inputs]
     return {
-        "warnings": [(warning.category, str(warning.message)) for warning in caught],
-        "launches": len(launches),
-        "error": max(error(result, route(*inputs, backend="reference")) for result in results),
+        "warnings": [str(warning.message) for warning in caught],
+        "batches": batches,
+        "error": max(map(error, results, expected)),
         "same_random_state": torch.equal(state, torch.get_rng_state()),
     }
 
 
-def compile_ahead(capability, op, sizes, **options):
-    """Compiles every kernel that a forward and backward pass would launch, and launches none."""
+@contextmanager
+def _without_a_card(capability):
+    """Triton builds for this card, and the kernels take the CPU's tensors."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -218,33 +249,138 @@ def compile_ahead(capability, op, sizes, **options):
     driver.get_current_device.return_value = capability
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    run, built = triton.JITFunction.run, {}
+    with pretended_gpu():
+        yield triton
+
+
+@contextmanager
+def _launch_keys():
+    """Yields the name and the key of the binary that each launch asks for. None is compiled."""
+    launches = []
+
+    def record(*, key, fn, **_):
+        launches.append((fn.name, key))
+        return True
+
+    # No other test builds for this card, so that Triton's cache is empty.
+    with _without_a_card(89) as triton, triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = record
+        yield launches
+
+
+def binaries_of_a_run(name, **options):
+    """For a first step of training, and then with everything else that a run does."""
+    model = create_model(name, (1, 28, 28), 10, backend="triton", decoder=False, **options)
+
+    def call(batch, *, training=False, autocast=True):
+        with torch.set_grad_enabled(training), torch.autocast("cpu", enabled=autocast):
+            scores = model.train(training)(torch.rand(batch, 1, 28, 28)).scores
+        if training:
+            scores.sum().backward()
+
+    with _launch_keys() as launches:
+        call(128, training=True)
+        first = len(set(launches))
+        call(127, training=True)
+        for batch in (128, 44, 1):
+            call(batch)
+        trained = len(set(launches))
+        call(16, autocast=False)
+    return {"first step": first, "training": trained, "with float32 scores": len(set(launches))}
+
+
+def binaries_checked_and_used(op, sizes, autocast, **options):
+    """The check fails, as nothing runs, but only once it has asked for all its binaries."""
+
+    def binaries(backend, batch, offset=0):
+        shapes = (batch, *sizes[0]), *sizes[1:]
+        inputs = [torch.zeros(np.prod(shape) + offset)[offset:].view(shape) for shape in shapes]
+        with _launch_keys() as launches:
+            _both_passes(op, inputs, autocast, **options, backend=backend)
+        return set(launches)
+
+    used = binaries("triton", 127) | binaries("triton", 16) | binaries("triton", 1, offset=1)
+    return binaries("auto", 2), used
+
+
+def _both_passes(op, inputs, autocast, **options):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    options |= {"bias": inputs[2]} if len(inputs) == 3 else {}
+    with torch.autocast("cpu", enabled=autocast):
+        out = getattr(ops, f"{op}_routing")(*inputs[:2], **options)
+    out = out if torch.is_tensor(out) else out[0]
+    torch.autograd.grad(out, inputs, torch.empty(out.shape))
+
+
+def launches_of_both_passes(op, sizes):
+    """The kernels, and the operators of torch's that write values."""
+    resolve, others = gpu._resolve, []
+
+    class Recorder(TorchDispatchMode):
+        _should_skip_dynamo = classmethod(lambda _: False)  # Saves importing it.
+
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            name = operation.overloadpacket.__name__
+            result = operation(*arguments, **keywords or {})
+            # `_prepare` fills every new buffer.
+            if re.search("empty|triton|fill_", name) or not torch.is_tensor(result):
+                return result
+            is_view = operation.is_view and torch._C._is_alias_of(result, arguments[0])
+            if result.numel() and not is_view:
+                others.append(name)
+            return result
+
+    # A mode does not reach into an operator by itself.
+    def launcher(name):
+        def launch(*arguments):
+            with Recorder():
+                return resolve(name)(*arguments)
+
+        return launch
+
+    inputs = [torch.empty(shape) for shape in sizes]
+    with _launch_keys() as launches, mock.patch.object(gpu, "_resolve", launcher), Recorder():
+        _both_passes(op, inputs, False, backend="triton")
+    return [name for name, _ in launches], others
+
+
+def compile_ahead(capability, op, sizes, *, autocast=False, **options):
+    """Compiles every kernel that a forward and backward pass would launch, and launches none."""
+    built = {}
 
     def build(kernel, *args, grid, warmup, **kwargs):
         binary = run(kernel, *args, grid=grid, warmup=True, **kwargs)
+        ptx, layouts = binary.asm["ptx"], binary.asm["ttgir"]
+        orders = dict(re.findall(r"(#shared\d*) = .*order = \[(\d), ", layouts))
+        right = re.findall(r"local_load .*?, (#shared\d*), .*opIdx = 1", layouts)
         built[binary.hash] = {
             "name": binary.name,
             "programs": grid[0],
             "shared_bytes": binary.metadata.shared,
             "asks_for_fusion": kwargs.get("enable_fp_fusion"),
             "is_binary": binary.asm["cubin"].startswith(b"\x7fELF"),
-            "target": int(re.search(r"\.target sm_(\d+)", binary.asm["ptx"])[1]),
-            "atomics_or_tensor_cores": re.findall(r"\b(?:atom|red|w?g?mma)\.", binary.asm["ptx"]),
+            "target": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
+            "atomics": re.findall(r"\b(?:atom|red)\.", ptx),
+            "products": binary.asm["ttir"].count("tt.dot "),
+            "tensor_cores": bool(re.search(r"\bw?g?mma\.", ptx)),
+            "fastest_axes_of_right_factors": {int(orders.get(name, -1)) for name in right},
             "narrow_products": re.findall(r"arith\.muli .*i32>? ", binary.asm["ttir"]),
         }
 
-    with (
-        mock.patch.object(triton.JITFunction, "run", build),
-        mock.patch.object(gpu, "_unsupported_device_reason", return_value=None),
-    ):
-        inputs = [torch.empty(shape, requires_grad=True) for shape in sizes]
-        options |= {"bias": inputs.pop()} if len(inputs) == 3 else {}
-        out = getattr(ops, f"{op}_routing")(*inputs, **options, backend="triton")
-        (out if torch.is_tensor(out) else out[0]).sum().backward()
+    with _without_a_card(capability) as triton:
+        run, inputs = triton.JITFunction.run, [torch.empty(shape) for shape in sizes]
+        with mock.patch.object(triton.JITFunction, "run", build):
+            _both_passes(op, inputs, autocast, **options, backend="triton")
     return list(built.values())
 
 
 def with_few_programs(function, *args, **kwargs):
     """Runs `function` as if five programs filled a GPU, so that small sums are cut like large."""
     with mock.patch("torchcaps.ops.dynamic.triton_tiles._ENOUGH_PROGRAMS", 5):
+        return function(*args, **kwargs)
+
+
+def with_short_parts(function, *args, **kwargs):
+    """Runs `function` as if a first sum of a few tiles were a long one."""
+    with mock.patch.multiple("torchcaps.ops.dynamic.triton_launch", _FEW_PARTS=1, _LONGEST_PART=1):
         return function(*args, **kwargs)

@@ -1,28 +1,31 @@
 """When the Triton kernels may run. Triton itself is imported only by a call that needs it."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.util import find_spec
+from operator import index
 from pkgutil import resolve_name
 from typing import Any, TypedDict, TypeVar
 
 import torch
-from torch import Tensor
 
-from torchcaps.errors import TorchcapsWarning
+from torchcaps.messages import notice, warn
+from torchcaps.ops import gpu_trial
+from torchcaps.ops.gpu_trial import Trial
 
-# Runs an op on a device, and yields each result's name, the kernel's value and the reference's.
-Comparison = Callable[[torch.device], Iterable[tuple[str, Tensor, Tensor]]]
+_Sizes = tuple[int, ...]
+# Takes the sizes that vary between a layer's calls, its weight's shape and its options.
+_MakeTrial = Callable[[_Sizes, _Sizes, tuple[Any, ...]], Trial]
 _Outputs = TypeVar("_Outputs", bound=Callable[..., Any])
 
 _OLDEST_CAPABILITY = (8, 0)
-_TOLERANCE = 1e-5
+_USUAL_BATCH = 128
 
 _library = torch.library.Library("torchcaps", "FRAGMENT")
 _resolve = cache(resolve_name)
-_verdicts: dict[tuple[Comparison, torch.device], str | None] = {}
+_verdicts: dict[tuple[Any, ...], str | None] = {}
+_faults: dict[torch.device, str] = {}
 
 
 class Description(TypedDict):
@@ -36,23 +39,45 @@ def describe() -> Description:
     return {"available": reason is None, "reason": reason}
 
 
-def unsupported_reason(tensor: Tensor, requested: str, comparison: Comparison) -> str | None:
-    """Why a Triton kernel cannot take this tensor, or None.
+def unsupported_reason(
+    requested: str,
+    tensors: Sequence[Any],
+    make_trial: _MakeTrial,
+    amounts: _Sizes,
+    options: tuple[Any, ...],
+) -> str | None:
+    """Why a Triton kernel cannot take these tensors (the input, the weight, any others), or None.
 
-    For "auto" that includes the verdict of `comparison`, which runs once on each device.
+    For "auto" that includes the verdict of a trial. It runs once for each weight's shape and
+    options, which decide the binaries, at the `amounts` (such as the batch) of the first call.
     """
-    if requested != "triton" and not (requested == "auto" and _is_gpu(tensor.device)):
+    x, weight = tensors[:2]
+    if requested != "triton" and not (requested == "auto" and _is_gpu(x.device)):
         return "it was not asked for"
-    if tensor.dtype != torch.float32:
-        return f"its kernels compute in float32, not {tensor.dtype}"
-    return _unsupported_device_reason(tensor.device, comparison if requested == "auto" else None)
+    if x.dtype != torch.float32:
+        return f"its kernels compute in float32, not {x.dtype}"
+    reason = _unsupported_device_reason(x.device, requested == "auto")
+    if reason is not None or requested == "triton":
+        return reason
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        # Reading a symbolic size would tie the graph to it.
+        usual = (_USUAL_BATCH, 1)
+        amounts = tuple(
+            index(n) if has_static_value(n) else usual[i] for i, n in enumerate(amounts)
+        )
+        options = tuple(each if isinstance(each, bool) else index(each) for each in options)
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    shape = tuple(index(size) for size in weight.shape)
+    return _verdict(x.device, make_trial, amounts, shape, options, training)
 
 
-def _unsupported_device_reason(device: torch.device, comparison: Comparison | None) -> str | None:
+def _unsupported_device_reason(device: torch.device, automatic: bool) -> str | None:
     if reason := _missing_triton() or _broken_triton():
         return reason
     if _interpreting():
-        if comparison is not None:
+        if automatic:
             return "Triton's interpreter runs only when the back end is named"
         if device.type in ("cpu", "cuda"):
             return None
@@ -61,12 +86,7 @@ def _unsupported_device_reason(device: torch.device, comparison: Comparison | No
             f"the tensors are on {device}; it needs an NVIDIA GPU, or TRITON_INTERPRET=1 "
             "to run slowly on the CPU"
         )
-    return _unfit_gpu(device) or (None if comparison is None else _verdict(comparison, device))
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler: torch.compile
-# calls the function while tracing and keeps its answer.
-_unsupported_device_reason._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return _unfit_gpu(device)
 
 
 def _missing_triton() -> str | None:
@@ -113,60 +133,63 @@ def _unfit_gpu(device: torch.device) -> str | None:
     return None
 
 
-def _verdict(comparison: Comparison, device: torch.device) -> str | None:
-    if (comparison, device) not in _verdicts:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return "it cannot check itself while a CUDA graph is captured"
-        # A new thread is free of the caller's no_grad, autocast, saved-tensor hooks and tracing.
-        with ThreadPoolExecutor(1) as thread:
-            fault = _verdicts[comparison, device] = thread.submit(
-                _fault, comparison, device
-            ).result()
-        if fault is not None:
-            warnings.warn(
-                f"a Triton kernel failed its check on {device}, so the slower reference is used: "
-                f"{fault}",
-                TorchcapsWarning,
-                stacklevel=2,
-            )
-    return _verdicts[comparison, device]
-
-
-def _fault(comparison: Comparison, device: torch.device) -> str | None:
-    try:
-        for name, result, expected in comparison(device):
-            error = ((result.cpu() - expected).norm() / expected.norm()).item()
-            if not error <= _TOLERANCE:
-                return f"{name} has a relative error of {error:.1e}"
-    except Exception as error:  # Triton's compiler and its driver raise many kinds.
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
-def compare(
-    name: str,
+def _verdict(
     device: torch.device,
-    shapes: Mapping[str, tuple[int, ...]],
-    kernel: Callable[..., tuple[Tensor, Tensor]],
-    reference: Callable[..., tuple[Tensor, Tensor]],
-) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The results of a routing kernel on `device`, beside its reference's in float64 on the CPU."""
-    generator = torch.Generator().manual_seed(0)  # The caller's random state is left alone.
+    make_trial: _MakeTrial,
+    amounts: _Sizes,
+    shape: _Sizes,
+    options: tuple[Any, ...],
+    training: bool,
+) -> str | None:
+    # A choice by the clock could differ from one run to the next.
+    timed = not torch.are_deterministic_algorithms_enabled()
+    layer = shape, options, training, timed
+    if (key := (device, make_trial, layer)) in _verdicts:
+        return _verdicts[key]
+    if device in _faults:
+        return _faults[device]
+    if 0 in amounts:
+        return "it cannot check itself on an empty input"
+    if _capturing(device):
+        return "it cannot check itself while a CUDA graph is captured"
+    trial = make_trial(amounts, shape, options)
+    # A new thread is free of the caller's no_grad, autocast, saved-tensor hooks and tracing.
+    with ThreadPoolExecutor(1) as thread:
+        fault, slower = thread.submit(gpu_trial.run, trial, device, training, timed).result()
+    if fault is not None:
+        _faults[device] = fault
+        warn(f"a Triton kernel failed its check on {device}, so the reference is used: {fault}")
+        return fault
+    slower = _agreed(f"torchcaps/{trial.name}/{layer}", slower)
+    _verdicts[key] = "the reference is faster at these sizes" if slower else None
+    return _verdicts[key]
 
-    def draw(shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") / 3
 
-    inputs = [draw(shape) for shape in shapes.values()]
-    exact = [tensor.double().requires_grad_() for tensor in inputs]
-    inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
-    results, expected = kernel(*inputs), reference(*exact)
-    grads = [draw(result.shape) for result in results]
-    return zip(
-        (f"{name}'s {part}" for part in ("output", "couplings", *map("grad_{}".format, shapes))),
-        (*results, *torch.autograd.grad(results, inputs, [grad.to(device) for grad in grads])),
-        (*expected, *torch.autograd.grad(expected, exact, [grad.double() for grad in grads])),
-        strict=True,
-    )
+# What torch.compiler.assume_constant_result does, without importing the compiler: torch.compile
+# calls the function while tracing and keeps its answer.
+_unsupported_device_reason._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_verdict._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _agreed(question: str, answer: bool) -> bool:
+    """The answer of the first process in the group to give one.
+
+    A collective would hang unless every process called this layer.
+    """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return answer
+    store = torch.distributed.distributed_c10d._get_default_store()
+    return store.compare_set(question, "", str(answer)) == b"True"
+
+
+@cache
+def _say_once_that_it_compiles() -> None:
+    if not _interpreting():
+        notice("Compiling the GPU kernels. Triton keeps them, so later runs start sooner.")
 
 
 def operator(name: str, launcher: str) -> Callable[[_Outputs], _Outputs]:
@@ -177,6 +200,7 @@ def operator(name: str, launcher: str) -> Callable[[_Outputs], _Outputs]:
 
     def register(outputs: _Outputs) -> _Outputs:
         def run(*arguments: Any) -> Any:
+            _say_once_that_it_compiles()
             return _resolve(launcher)(*arguments)
 
         _library.define(name + torch.library.infer_schema(outputs, mutates_args=()))

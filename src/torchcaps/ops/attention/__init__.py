@@ -8,7 +8,7 @@ from torch import Tensor
 from torchcaps.ops.attention import cpu, reference, triton
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_alike, check_floating, check_shape
-from torchcaps.ops.precision import at_least_float32, result_dtype, without_autocast
+from torchcaps.ops.precision import at_least_float32, autocast_is_on, result_dtype, without_autocast
 
 
 @overload
@@ -52,18 +52,20 @@ def attention_routing(
     check_shape("weight", weight, (N, M, M, D))
     if weight.numel() == 0:
         raise ValueError(f"votes: expected N, M and D of at least 1, received {list(votes.shape)}")
-    dtype = result_dtype(votes)
+    dtype, mixed = result_dtype(votes), autocast_is_on(votes)
     with without_autocast(votes):
         # The CPU kernel reads bfloat16 votes as they are; they are the layer's largest tensor.
         stored = votes if votes.dtype == torch.bfloat16 else at_least_float32(votes)
         if cpu_accepts(backend, stored, weight):
             s, couplings = cpu.route(stored, at_least_float32(weight))
         else:
-            s, couplings = _route(at_least_float32(votes), at_least_float32(weight), backend)
+            s, couplings = _route(at_least_float32(votes), at_least_float32(weight), mixed, backend)
     return (s.to(dtype), couplings.to(dtype)) if return_couplings else s.to(dtype)
 
 
-def _route(votes: Tensor, weight: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-    if accepts("triton", backend, triton.unsupported_reason(votes, weight, backend)):
-        return triton.route(votes, weight)
+def _route(
+    votes: Tensor, weight: Tensor, tensor_cores: bool, backend: Backend
+) -> tuple[Tensor, Tensor]:
+    if accepts("triton", backend, triton.unsupported_reason(votes, weight, tensor_cores, backend)):
+        return triton.route(votes, weight, tensor_cores)
     return reference.route(votes, weight)

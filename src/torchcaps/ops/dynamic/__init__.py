@@ -7,7 +7,7 @@ from torch import Tensor
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_counts
 from torchcaps.ops.dynamic import cpu, factorised, reference, triton
-from torchcaps.ops.precision import result_dtype, without_autocast
+from torchcaps.ops.precision import autocast_is_on, result_dtype, without_autocast
 from torchcaps.ops.votes import checked, input_weights, masked, routing_inputs
 
 # With fewer positions for each matrix, the factorised kernel leaves too many lanes idle.
@@ -109,8 +109,9 @@ def route(
     a = None if activation is None else input_weights(activation, u, mask)
     bias = None if bias is None else checked("bias", bias, weight.shape[1::2], u)
     dtype, options = result_dtype(u), (bias, iterations, leaky, detach)
+    tensor_cores = autocast_is_on(u)
     with without_autocast(u):
-        v, couplings = _on_backend(x, weight, a, options, keep_couplings, backend)
+        v, couplings = _on_backend(x, weight, a, options, keep_couplings, tensor_cores, backend)
     return v.to(dtype), masked(couplings, mask).to(dtype) if keep_couplings else None
 
 
@@ -120,13 +121,15 @@ def _on_backend(
     a: Tensor | None,
     options: tuple[Tensor | None, int, bool, bool],
     keep_couplings: bool,
+    tensor_cores: bool,
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
     bias, I, T = options[0], u.shape[1], weight.shape[0]
+    flags = *options[1:], keep_couplings, tensor_cores
     if a is None and accepts(
-        "triton", backend, triton.unsupported_reason(u, weight, bias, backend)
+        "triton", backend, triton.unsupported_reason(u, weight, bias, flags, backend)
     ):
-        return triton.route(u, weight, *options, keep_couplings)
+        return triton.route(u, weight, bias, *flags)
     if cpu_accepts(backend, u, weight, bias, a):
         if not keep_couplings and I >= _FEWEST_POSITIONS * T:
             return factorised.route(u, weight, a, *options, fused=True)
