@@ -97,7 +97,7 @@ def serve(c: Contender, turns: Iterable[str]) -> Iterator[dict[str, Any]]:
     torch.manual_seed(0)
     step = routing_step(c, c.batch, c.inputs) if c.task == "routing" else model_step(c)
     # The compiler's memory, and that of loading code, is not the layer's. Scratch memory is.
-    if c.code == "compiled":
+    if c.code == "compiled" or c.device == "cuda":  # There, "auto" first tries the reference.
         step()
     elif c.task == "routing":
         routing_step(c, 2, 8)()
