@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from torchcaps.cli.terminal import is_later_process, show, show_table
+from torchcaps.messages import INPUTS
 
 _OVERALL = {
     "balanced_accuracy": "Balanced accuracy",
@@ -17,7 +18,6 @@ _OVERALL = {
     "top_k_accuracy": "Images whose k labels are their k highest scores",
     "top_k_recall": "Labels among their image's k highest scores",
 }
-_NOUNS = {1: "signals", 2: "images", 3: "volumes"}
 _MAX_COLUMNS = 26
 _MAX_CONFUSIONS = 15
 
@@ -78,7 +78,7 @@ def evaluate(
     if json:
         print(dumps(result))
     else:
-        _show_result(result, _NOUNS[read_record(run).preprocessing.dims])
+        _show_result(result, INPUTS[read_record(run).preprocessing.dims])
 
 
 def _show_result(result: Mapping[str, Any], noun: str) -> None:

@@ -16,7 +16,7 @@ from torchcaps.inference.metrics import correct, measure
 from torchcaps.inference.precision import choose_precision
 from torchcaps.inference.scoring import capped_batch_size, opened, score
 from torchcaps.inference.statistics import accuracy_interval, roc_auc
-from torchcaps.messages import unknown
+from torchcaps.messages import INPUTS, unknown
 from torchcaps.models import Classifier
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
@@ -87,8 +87,8 @@ def evaluate(
         "skip_damaged": skip_damaged,
     }
     cases = open_cases(run, data, options)
-    split = cases.split
-    with ProgressBar("Evaluating", len(split), shown=progress) as bar:
+    split, unit = cases.split, INPUTS[model.config.dims]
+    with ProgressBar("Evaluating", len(split), shown=progress, unit=unit) as bar:
         scores = score(
             model, split, batch_size=batch_size, precision=precision, progress=bar.advance
         )

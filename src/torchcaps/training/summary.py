@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcaps.data import Split
-from torchcaps.messages import notice, warn
+from torchcaps.messages import INPUTS, notice, warn
 from torchcaps.models.adaptation import format_size
 from torchcaps.training.batches import epoch_rows
 from torchcaps.training.plan import Plan
 
 _MAX_CLASSES_SHOWN = 30
-_KINDS = ("signals", "images", "volumes")
 
 
 def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
@@ -35,7 +34,7 @@ def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
 
 
 def _announce_data(plan: Plan) -> None:
-    data, recipe, kind = plan.data, plan.recipe, _KINDS[plan.model.config.dims - 1]
+    data, recipe, kind = plan.data, plan.recipe, INPUTS[plan.model.config.dims]
     for line in data.summary:
         notice("%s", line)
     notice(
@@ -56,7 +55,7 @@ def _announce_data(plan: Plan) -> None:
     if (count := len(epoch_rows(plan.train.labels, recipe.balance))) > len(plan.train):
         notice("Rare classes are repeated, which makes an epoch %s %s.", f"{count:,}", kind)
     if data.validation is None and recipe.validation:
-        warn("no image can be spared for validation, so the last epoch's weights are kept")
+        warn(f"no {kind} can be spared for validation, so the last epoch's weights are kept")
 
 
 def _counts(split: Split, classes: int) -> list[int]:
