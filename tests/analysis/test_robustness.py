@@ -43,7 +43,7 @@ def test_the_default_amounts_cost_the_stated_passes():
     counts = []
     model = right_if(lambda images: centre(images)[0] > 2)
     measure_robustness(model, DOTS, FIRST, progress=counts.append)
-    assert sum(counts) == 8 * robustness.passes(model) == 8 * 31
+    assert sum(counts) == 8 * robustness.passes(robustness.default_amounts(model)) == 8 * 31
 
 
 @pytest.mark.parametrize("amounts", [{"blur": [1]}, {"scale": [0]}, {"shear": [float("nan")]}])
