@@ -88,7 +88,7 @@ def compare(
         >>> images[labels == 1] *= 0.2
         >>> rows = [("cnn", {"stem_channels": 4}), ("cnn", {"stem_channels": 6})]
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     result = compare(rows, (images, labels), out=folder, folds=2, epochs=4,
+        ...     result = compare(rows, (images, labels), out=folder, folds=2, epochs=16,
         ...                      progress=False)
         >>> result["count"], [row["model"] for row in result["rows"]]
         (40, ['cnn:stem_channels=4', 'cnn:stem_channels=6'])
