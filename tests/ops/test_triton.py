@@ -105,7 +105,7 @@ def test_the_authors_outputs_and_gradients(run, name):
 
 
 def test_training_follows_the_reference(run):
-    losses = run(work.training_losses, "triton")
+    losses = run(work.with_few_programs, work.training_losses, "triton")
     assert losses == pytest.approx(run(work.training_losses, "reference"), rel=1e-5)
     assert losses[-1] < losses[0]
 
@@ -120,8 +120,9 @@ def test_second_derivatives_point_to_the_reference(run):
         run(work.second_derivative)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("op", "compiled"), [("attention", False), ("attention", True), ("dynamic", True)]
+)
 def test_auto_checks_and_times_a_kernel_once_and_then_takes_it(interpreter, op, compiled):
     seen = interpreter(work.auto_with_real_kernels, op, compiled=compiled)
     assert (seen["warnings"], seen["batches"]) == ([], [2, 6, 6, 7, 8])

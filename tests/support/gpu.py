@@ -46,6 +46,17 @@ def _prepare(environment):
         return fresh.fill_(torch.nan) if type(fresh) is torch.Tensor else fresh
 
     torch.Tensor.new_empty = poisoned
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call = InterpretedFunction.__call__
+
+    # At each call of a helper, the interpreter slowly patches again what the launch has patched.
+    def call_directly(self, *args, **kwargs):
+        if self.fn.__module__.startswith("torchcaps."):
+            return self.rewrite()(*args, **kwargs)
+        return call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call_directly
 
 
 def error(result, expected):
