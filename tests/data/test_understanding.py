@@ -252,3 +252,13 @@ def test_the_summary_names_unused_columns_of_a_table_of_pixels(tmp_path):
         "t.csv: rows up to 1 are taken for a title.",
         "Rows of 16 values are read as 4×4 images; if they are signals, give --dims 1.",
     )
+
+
+def test_a_split_that_is_opened_later_repeats_nothing(tmp_path, caplog):
+    for split in ("train", "test"):
+        write_class_folders(tmp_path / split, IMAGES, "aabb")
+    first = load_data(tmp_path)
+    data = load_data(tmp_path, class_names=first.class_names, preprocessing=first.preprocessing)
+    with caplog.at_level("INFO", "torchcaps"):
+        assert len(data.train) == 4
+    assert data.summary and not set(data.summary) & set(caplog.messages)

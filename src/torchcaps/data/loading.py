@@ -147,7 +147,10 @@ def load_data(
 
         def raw(name: str) -> RawSplit:
             if name not in opened:
-                found = readers[name](later)
+                with recording() as late:
+                    found = readers[name](later)
+                for line in [line for line in late.lines if line not in summary.lines]:
+                    note(line)
                 if found.unreadable and not skip_damaged:
                     refuse_damaged([found])
                 opened[name] = without_damaged([found])[0] if skip_damaged else found

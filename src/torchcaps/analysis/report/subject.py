@@ -98,6 +98,7 @@ def open_compared(folder: files.PathLike, main: Subject, device: str | torch.dev
     ):
         raise TorchcapsError(
             f"{refusal}: by its own options it reads other cases or labels from "
-            f"{main.cases.data.source}. Give the flags that both should use, such as --label-column"
+            f"{main.cases.data.source}. Give the flags that both should use, such as "
+            "--label-column; runs of a comparison must be of the same fold"
         )
     return other
