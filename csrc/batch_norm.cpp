@@ -1,4 +1,5 @@
-// Batch norm and ReLU in one, on [rows, channels]. The reference is torch.nn.BatchNorm2d.
+// Batch norm and an optional ReLU in one, on [rows, channels]. The reference is
+// torch.nn.BatchNorm2d.
 #include <cmath>
 
 #include "runtime.h"
@@ -62,8 +63,8 @@ struct Norm {
         gain(load(weight + c, channels - c) * inverse_std),
         shift(load(bias + c, channels - c)) {}
   INLINE Vec operator()(Vec x) const { return (x - mean) * gain + shift; }
-  INLINE Vec through_relu(Vec x, Vec grad) const {
-    return select((Bits)((*this)(x) <= 0.f), Vec{}, grad);
+  INLINE Vec through_relu(Vec x, Vec grad, bool has_relu) const {
+    return has_relu ? select((Bits)((*this)(x) <= 0.f), Vec{}, grad) : grad;
   }
 };
 
@@ -97,7 +98,7 @@ void measure(Rows r, const T* x, float* statistics) {
 // statistics [2, channels] is the mean and the biased variance: written in training, else read.
 EXPORT int batch_norm_forward(const void* input, const float* weight, const float* bias,
                               float* statistics, void* output, Index rows, Index channels,
-                              double epsilon, Index training, Index is_bf16) {
+                              double epsilon, Index training, Index has_relu, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
     const T* x = (const T*)input;
@@ -105,8 +106,10 @@ EXPORT int batch_norm_forward(const void* input, const float* weight, const floa
     if (training) measure(r, x, statistics);
     r.for_each_run([=](Index, Index c, Index begin, Index end) {
       Norm norm(statistics, weight, bias, channels, c, epsilon);
-      for (Index at = begin * channels + c; at < end * channels; at += channels)
-        store((T*)output + at, relu(norm(load_in_run(x + at, channels - c))), channels - c);
+      for (Index at = begin * channels + c; at < end * channels; at += channels) {
+        Vec y = norm(load_in_run(x + at, channels - c));
+        store((T*)output + at, has_relu ? relu(y) : y, channels - c);
+      }
     });
   });
 }
@@ -114,7 +117,7 @@ EXPORT int batch_norm_forward(const void* input, const float* weight, const floa
 EXPORT int batch_norm_backward(const void* input, const float* weight, const float* bias,
                                const float* statistics, const void* grad_output, void* grad_input,
                                float* grad_weight, float* grad_bias, Index rows, Index channels,
-                               double epsilon, Index training, Index is_bf16) {
+                               double epsilon, Index training, Index has_relu, Index is_bf16) {
   return guarded(is_bf16, [&](auto type) {
     using T = decltype(type);
     const T *x = (const T*)input, *grad_y = (const T*)grad_output;
@@ -125,7 +128,7 @@ EXPORT int batch_norm_backward(const void* input, const float* weight, const flo
       Pair sum;
       for (Index at = begin * channels + c; at < end * channels; at += channels) {
         Vec value = load_in_run(x + at, channels - c),
-            grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
+            grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c), has_relu);
         sum.a += grad, sum.b += grad * (value - norm.mean);
       }
       return Pair{sum.a, sum.b * norm.inverse_std};
@@ -140,7 +143,7 @@ EXPORT int batch_norm_backward(const void* input, const float* weight, const flo
           training ? load(grad_weight + c, channels - c) * norm.inverse_std / float(rows) : Vec{};
       for (Index at = begin * channels + c; at < end * channels; at += channels) {
         Vec value = load_in_run(x + at, channels - c),
-            grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c));
+            grad = norm.through_relu(value, load_in_run(grad_y + at, channels - c), has_relu);
         store((T*)grad_input + at,
               norm.gain * (grad - through_mean - (value - norm.mean) * through_variance),
               channels - c);

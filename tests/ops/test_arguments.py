@@ -72,7 +72,7 @@ def test_the_registered_operators_check_what_they_pass_to_the_kernels():
         (raw.convolution_forward, image.long(), kernel, bias, plain),
         (raw.convolution_forward, image, kernel, bias, [*plain[:8], 18, 18]),
         (raw.convolution_forward, image, kernel, bias, [1, 1, -1, *plain[3:]]),
-        (raw.batch_norm_forward, image, bias, bias, None, 1e-5),
+        (raw.batch_norm_forward, image, bias, bias, None, 1e-5, True),
         (raw.squash_backward, U, U[:1]),
         (raw.dropout, U.long(), torch.ones(2).long(), 0.5),
     ]

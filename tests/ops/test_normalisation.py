@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -7,26 +8,30 @@ from torch.nn.utils import parametrize, prune
 
 from torchcaps.nn.convolution import NormalisedConvolution
 from torchcaps.nn.window import Window
-from torchcaps.ops.normalisation import batch_norm_relu
+from torchcaps.ops.normalisation import batch_norm
+
+batch_norm_relu = partial(batch_norm, relu=True)
 
 
-def run(norm, x, backend):
-    y, grad_x = with_gradients(lambda leaf: batch_norm_relu(leaf, norm, backend=backend), [x])
+def run(norm, x, relu, backend):
+    normalise = partial(batch_norm, norm=norm, relu=relu, backend=backend)
+    y, grad_x = with_gradients(normalise, [x])
     weighting = torch.linspace(-1, 2, y.numel()).view(y.shape).to(y.dtype)
-    (batch_norm_relu(x, norm, backend=backend) * weighting).sum().backward()
+    (normalise(x) * weighting).sum().backward()
     return y, grad_x, norm.weight.grad, norm.bias.grad, norm.running_mean, norm.running_var
 
 
+@pytest.mark.parametrize("relu", [True, False])
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("shape", [(5, 3, 1, 1), (9, 37, 11, 13), (4, 64, 8, 8)], ids=str)
-def test_matches_torch_and_its_running_statistics(each_build, shape, training, dtype):
+def test_matches_torch_and_its_running_statistics(each_build, shape, training, dtype, relu):
     norm = torch.nn.BatchNorm2d(shape[1], momentum=0.3).train(training)
     for tensor in (norm.weight, norm.bias, norm.running_mean):
         tensor.data.normal_()
     norm.running_var.uniform_(0.5, 2)
     slow, x = copy.deepcopy(norm).double(), (torch.randn(shape) * 2 + 1).to(dtype)
-    pairs = zip(run(norm, x, "cpu"), run(slow, x.double(), "reference"), strict=True)
+    pairs = zip(run(norm, x, relu, "cpu"), run(slow, x.double(), relu, "reference"), strict=True)
     errors = [relative_error(*pair) for pair in pairs]
     assert all(error <= TOLERANCE[dtype] for error in errors), errors
     assert norm.num_batches_tracked == slow.num_batches_tracked

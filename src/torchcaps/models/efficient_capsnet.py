@@ -16,6 +16,7 @@ from torchcaps.nn.convolution import Convolution
 from torchcaps.nn.routing.base import truncated_normal_
 from torchcaps.nn.routing.self_attention import _TRUNCATED_STD
 from torchcaps.nn.window import Window
+from torchcaps.ops.normalisation import batch_norm
 from torchcaps.ops.precision import result_dtype
 from torchcaps.settings import Count, CountOrZero, Share
 
@@ -118,8 +119,7 @@ class EfficientCapsNet(CapsuleClassifier):
     def _classify(self, images: Tensor) -> Output:
         x = images
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
-            # With channels last, torch's batch norm on the CPU gets only two digits of a gradient.
-            x = norm(convolution(x).contiguous())
+            x = batch_norm(convolution(x), norm, relu=False, backend=convolution.backend)
         s = self.primary(x).unflatten(1, self._capsules)
         return self._output_of_layer(self.classes, self.classes.routing.primary(s))
 
@@ -134,4 +134,6 @@ class _Depthwise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x[tuple(map(slice, (None, None, *self.weight.shape[2:])))].to(result_dtype(x))
-        return (x * self.weight[:, 0]).flatten(2).sum(2) + self.bias
+        # With the channels last, as the convolutions leave them, nothing is transposed.
+        products = x.movedim(1, -1) * self.weight[:, 0].movedim(0, -1).contiguous()
+        return products.flatten(1, -2).sum(1) + self.bias

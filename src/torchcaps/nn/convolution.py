@@ -9,7 +9,7 @@ from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
 from torchcaps.ops.convolution import convolve
 from torchcaps.ops.convolution.reference import Activation
-from torchcaps.ops.normalisation import batch_norm_relu
+from torchcaps.ops.normalisation import batch_norm
 
 
 class Convolution(BackendLayer):
@@ -58,4 +58,4 @@ class NormalisedConvolution(BackendLayer):
         self.norm = norm(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return batch_norm_relu(self.convolution(x), self.norm, backend=self.backend)
+        return batch_norm(self.convolution(x), self.norm, relu=True, backend=self.backend)

@@ -1,4 +1,4 @@
-"""Batch norm and ReLU on the kernel in csrc/batch_norm.cpp."""
+"""Batch norm and an optional ReLU on the kernel in csrc/batch_norm.cpp."""
 
 from typing import Any
 
@@ -10,34 +10,39 @@ from torchcaps.ops.custom import operator, refuse_second_derivatives
 
 
 def normalise(
-    x: Tensor, weight: Tensor, bias: Tensor, statistics: Tensor | None, epsilon: float
+    x: Tensor, weight: Tensor, bias: Tensor, statistics: Tensor | None, epsilon: float, relu: bool
 ) -> tuple[Tensor, Tensor]:
     """Normalises x [..., C] by `statistics` [2, C], its mean and variance, or else by its own.
 
-    Returns the result after a ReLU, and the statistics that were used.
+    Returns the result, and the statistics that were used.
     """
     run = _BatchNorm.apply if torch.is_grad_enabled() else _forward
-    y, used = run(x.contiguous(), weight, bias, statistics, epsilon)
+    y, used = run(x.contiguous(), weight, bias, statistics, epsilon, relu)
     return y, used.detach()
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        given: Tensor | None,
+        epsilon: float,
+        relu: bool,
     ) -> tuple[Tensor, Tensor]:
-        y, statistics = _forward(x, weight, bias, given, epsilon)
+        y, statistics = _forward(x, weight, bias, given, epsilon, relu)
         ctx.save_for_backward(x, weight, bias, statistics)
-        ctx.options = epsilon, given is None
+        ctx.options = epsilon, given is None, relu
         return y, statistics
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         x, weight, bias, statistics = ctx.saved_tensors
-        epsilon, training = ctx.options
-        grads = _backward(x, weight, bias, statistics, grad_y.contiguous(), epsilon, training)
-        return *grads, None, None
+        grads = _backward(x, weight, bias, statistics, grad_y.contiguous(), *ctx.options)
+        return *grads, None, None, None
 
 
 def _sizes(x: Tensor) -> tuple[int, int]:
@@ -47,7 +52,7 @@ def _sizes(x: Tensor) -> tuple[int, int]:
 
 
 def _forward_outputs(
-    x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float
+    x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float, relu: bool
 ) -> tuple[Tensor, Tensor]:
     return new(x, x.shape, x.dtype), new(x, (2, x.shape[-1]))
 
@@ -60,6 +65,7 @@ def _forward(
     bias: Tensor,
     given: Tensor | None,
     epsilon: float,
+    relu: bool,
 ) -> None:
     y, statistics = results
     rows, C = _sizes(x)
@@ -76,6 +82,7 @@ def _forward(
         C,
         float(epsilon),
         given is None,
+        relu,
         x.dtype == torch.bfloat16,
     )
 
@@ -88,6 +95,7 @@ def _backward_outputs(
     grad_y: Tensor,
     epsilon: float,
     training: bool,
+    relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return new(x, x.shape, x.dtype), new(x, x.shape[-1:]), new(x, x.shape[-1:])
 
@@ -102,6 +110,7 @@ def _backward(
     grad_y: Tensor,
     epsilon: float,
     training: bool,
+    relu: bool,
 ) -> None:
     grad_x, grad_weight, grad_bias = results
     rows, C = _sizes(x)
@@ -119,5 +128,6 @@ def _backward(
         C,
         float(epsilon),
         training,
+        relu,
         x.dtype == torch.bfloat16,
     )
