@@ -4,8 +4,9 @@ import ctypes
 import json
 import resource
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import textbook
 import torch
 
 from torchcaps import capsule_loss, create_model, ops
+from torchcaps.export import export_onnx
 
 Step = Callable[[], object]
 
@@ -21,31 +23,60 @@ Step = Callable[[], object]
 @dataclass(frozen=True)
 class Contender:
     task: str  # "routing", "train" or "infer"
-    code: str  # "torchcaps", "textbook" or "compiled"
+    code: str  # "torchcaps", "textbook", "compiled" or "onnxruntime"
     model: str = "capsnet"
+    routing: str = "dynamic"
+    shape: Sequence[int] = (1, 28, 28)
     precision: str = "float32"
     batch: int = 128
     inputs: int = 1152
+    matrices: int | None = None
     classes: int = 10
+    python: str = sys.executable  # Another one may hold another release.
     device: str = "cpu"
     seconds: float = 5.0
 
 
 def routing_step(c: Contender, batch: int, inputs: int) -> Step:
     u = ops.squash(torch.randn(batch, inputs, 8, device=c.device)).requires_grad_()
-    weight = (
-        torch.empty(inputs, c.classes, 8, 16, device=c.device).normal_(std=0.1).requires_grad_()
-    )
-    route = ops.dynamic_routing if c.code == "torchcaps" else textbook.dynamic_routing
+    weight = torch.randn(c.matrices or inputs, c.classes, 8, 16, device=c.device) / 10
+    others = textbook.other_inputs(c.routing, u, weight.requires_grad_())
+    route = getattr(ops if c.code == "torchcaps" else textbook, textbook.ROUTINGS[c.routing])
     route = torch.compile(route) if c.code == "compiled" else route
-    return lambda: torch.autograd.grad(route(u, weight).square().sum(), (u, weight))
+
+    def step() -> None:
+        results = route(u, weight, **others)
+        results = results if isinstance(results, tuple) else (results,)
+        torch.autograd.grad(
+            sum(each.square().sum() for each in results), (u, weight, *others.values())
+        )
+
+    return step
+
+
+def onnx_step(c: Contender) -> Step:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        export_onnx(create_model(c.model), path := Path(folder, "model.onnx"))
+        session = onnxruntime.InferenceSession(path, options)
+    inputs = {session.get_inputs()[0].name: torch.rand(c.batch, *c.shape).numpy()}
+    return lambda: session.run(None, inputs)
 
 
 def model_step(c: Contender) -> Step:
-    images = torch.rand(c.batch, 1, 28, 28, device=c.device)
+    images = torch.rand(c.batch, *c.shape, device=c.device)
     labels = torch.randint(10, (c.batch,), device=c.device)
-    ours, compiled = c.code == "torchcaps", c.code == "compiled"
-    model = create_model(c.model) if ours else textbook.Textbook(c.model, channels_last=compiled)
+    compiled = c.code == "compiled"
+    # Networks without a textbook form run on the reference, which is plain PyTorch.
+    ours = c.code == "torchcaps" or c.model not in ("capsnet", "ar-capsnet")
+    if ours:
+        backend = "auto" if c.code == "torchcaps" else "reference"
+        model = create_model(c.model, tuple(c.shape), backend=backend)
+    else:
+        model = textbook.Textbook(c.model, channels_last=compiled)
     model.to(c.device).train(c.task == "train")
     run = torch.compile(model) if compiled else model
     autocast = torch.autocast(c.device, torch.bfloat16, enabled=c.precision == "bfloat16")
@@ -95,12 +126,15 @@ def seconds(step: Step, device: str) -> float:
 def serve(c: Contender, turns: Iterable[str]) -> Iterator[dict[str, Any]]:
     """Answers once it has warmed up, and after each turn of that many seconds of steps."""
     torch.manual_seed(0)
-    step = routing_step(c, c.batch, c.inputs) if c.task == "routing" else model_step(c)
+    if c.task == "routing":
+        step = routing_step(c, c.batch, c.inputs)
+    else:
+        step = onnx_step(c) if c.code == "onnxruntime" else model_step(c)
     # The compiler's memory, and that of loading code, is not the layer's. Scratch memory is.
     if c.code == "compiled" or c.device == "cuda":  # There, "auto" first tries the reference.
         step()
     elif c.task == "routing":
-        routing_step(c, 2, 8)()
+        routing_step(c, 2, 8 * (c.matrices or 1))()
     restart_peak(c.device)
     before = peak_bytes(c.device)
     for _ in range(2):

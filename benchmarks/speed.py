@@ -1,6 +1,7 @@
-"""Times the routing layer, both training steps and inference beside textbook PyTorch.
+"""Times the routings, training steps and inference beside textbook PyTorch.
 
-    python benchmarks/speed.py [routing] [train] [infer] [growth] [--device cuda]
+    python benchmarks/speed.py [routing routings train heads infer onnx growth] [--device cuda]
+    python benchmarks/speed.py --release PYTHON    # beside another release, installed for PYTHON
 
 Prints Markdown. Each contender runs in its own process; run nothing else meanwhile.
 """
@@ -12,17 +13,21 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
 import torch
 from contender import Contender
+from textbook import ROUTINGS
 
 from torchcaps.ops.precision import has_fast_bfloat16
 from torchcaps.training import info
 
 NETWORKS = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet"}
+CODES = "textbook", "compiled", "torchcaps"
 ROUNDS = 11
 Rows = Iterator[Iterable[str]]
 
@@ -33,7 +38,7 @@ def race(contenders: Sequence[Contender]) -> list[dict[str, float]]:
     with ExitStack() as stack:
         processes = []
         for contender in contenders:
-            command = [sys.executable, str(script), json.dumps(asdict(contender))]
+            command = [contender.python, str(script), json.dumps(asdict(contender))]
             processes.append(
                 stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))
             )
@@ -71,9 +76,8 @@ def precisions(device: str) -> tuple[str, ...]:
 
 def routing(base: Contender) -> Rows:
     yield "routing layer", "ms", "spread", "added MB", "over textbook", "over compiled"
-    codes = "textbook", "compiled", "torchcaps"
-    results = race([replace(base, code=code) for code in codes])
-    for code, result in zip(codes, results, strict=True):
+    results = race([replace(base, code=code) for code in CODES])
+    for code, result in zip(CODES, results, strict=True):
         ratios = ratio(results[0], result), ratio(results[1], result)
         yield code, *timing(result), f"{result['added_mb']:.0f}", *ratios
 
@@ -108,6 +112,66 @@ def infer(base: Contender) -> Rows:
                 yield name, str(batch), ", ".join(entry), *figures
 
 
+def routings(base: Contender) -> Rows:
+    yield "routing", "textbook, ms", "compiled, ms", "torchcaps, ms", "added MB", "over compiled"
+    for name in list(ROUTINGS)[1:]:
+        results = race([replace(base, routing=name, code=code) for code in CODES])
+        times = [timing(result)[0] for result in results]
+        yield f"`{name}`", *times, f"{results[2]['added_mb']:.0f}", ratio(*results[1:])
+
+
+def heads(base: Contender) -> Rows:
+    yield (
+        "training step",
+        "precision",
+        "eager, ms",
+        "compiled, ms",
+        "torchcaps, ms",
+        "over eager",
+        "over compiled",
+    )
+    networks = {
+        "`efficient-capsnet`": {"model": "efficient-capsnet"},
+        "`capsule-head`, 32 signals of 500": {
+            "model": "capsule-head",
+            "shape": (1, 500),
+            "batch": 32,
+        },
+    }
+    for (title, network), precision in product(networks.items(), precisions(base.device)):
+        step = replace(base, task="train", precision=precision, **network)
+        *others, ours = race([replace(step, code=code) for code in CODES])
+        times = [timing(result)[0] for result in (*others, ours)]
+        yield title, precision, *times, *(ratio(other, ours) for other in others)
+
+
+def onnx(base: Contender) -> Rows:
+    yield "one image", "onnxruntime, ms", "torchcaps, ms", "over onnxruntime"
+    for model in (*NETWORKS, "ar-capsnet-small"):
+        step = replace(base, task="infer", model=model, batch=1, device="cpu")
+        results = race([replace(step, code="onnxruntime"), step])
+        yield f"`{model}`", *(f"{result['ms']:.2f}" for result in results), ratio(*results)
+
+
+def release(base: Contender, python: str) -> Rows:
+    yield "work", "the other release, ms", "this one, ms", "over the other"
+    work = {
+        f"{name}'s step, {precision}": replace(base, task="train", model=model, precision=precision)
+        for (model, name), precision in product(NETWORKS.items(), precisions(base.device))
+    }
+    for J in (10, 100):
+        work[f"shared routing, J={J}"] = replace(
+            base, batch=64, inputs=3136, matrices=16, classes=J
+        )
+    for title, each in work.items():
+        results = race([replace(each, python=python), each])
+        yield (
+            title,
+            *(timing(result)[0] for result in results),
+            f"{results[0]['ms'] / results[1]['ms']:.2f}×",
+        )
+
+
 def growth(base: Contender) -> Rows:
     yield "routing at", "ms", "spread", "time grows", "added MB", "inputs + gradients, MB"
     changes = {}, {"batch": 1280}, {"inputs": 11520}, {"classes": 100}
@@ -129,13 +193,17 @@ def machine(device: str) -> str:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (routing, train, infer, growth)}
+    sections = {
+        section.__name__: section
+        for section in (routing, routings, train, heads, infer, onnx, growth)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help="which tables to print; all by default")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seconds", type=float, default=5.0, help="of timing for each contender")
+    parser.add_argument("--release", metavar="PYTHON", help="an interpreter with another release")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"unknown table {unknown.pop()!r}: expected some of {', '.join(sections)}")
@@ -143,8 +211,11 @@ def main() -> None:
         parser.error("--device cuda: torch finds no NVIDIA GPU")
     base = Contender("routing", "torchcaps", device=arguments.device, seconds=arguments.seconds)
     print(machine(arguments.device))
-    for name in arguments.sections or sections:
-        rows = sections[name](base)
+    chosen = [sections[name] for name in arguments.sections]
+    if arguments.release:
+        chosen.append(partial(release, python=arguments.release))
+    for section in chosen or sections.values():
+        rows = section(base)
         header = list(next(rows))
         print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
         for row in rows:

@@ -1,4 +1,4 @@
-"""Both papers' equations in plain PyTorch: the baseline that the kernels are timed against.
+"""The papers' equations in plain PyTorch: the baseline that the kernels are timed against.
 
 Nothing here is slowed on purpose. Votes come from one einsum, the convolutional transform is one
 grouped convolution, and weights are never copied for each sample. The parameters have the names
@@ -10,6 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchcaps import create_model
+
+# Each has the same name and arguments in torchcaps.ops.
+ROUTINGS = {
+    "dynamic": "dynamic_routing",
+    "self-attention": "self_attention_routing",
+    "self-routing": "self_routing",
+    "inverted-dot": "inverted_dot_routing",
+    "em": "em_routing",
+}
 
 
 def squash(s: Tensor) -> Tensor:
@@ -25,6 +34,68 @@ def dynamic_routing(u: Tensor, weight: Tensor, iterations: int = 3) -> Tensor:
         if iteration < iterations - 1:
             logits = logits + (votes * v.unsqueeze(1)).sum(3)
     return v
+
+
+def self_attention_routing(u: Tensor, weight: Tensor, prior: Tensor) -> Tensor:
+    votes = torch.einsum("bik,ijkd->bijd", u, weight)
+    c = ((votes * votes.sum(1, keepdim=True)).sum(3) / votes.shape[3] ** 0.5).softmax(2)
+    s = ((c + prior).unsqueeze(3) * votes).sum(1)
+    length = s.norm(dim=2, keepdim=True)
+    return (1 - (-length).exp()) * s / length
+
+
+def self_routing(
+    u: Tensor, weight: Tensor, activation: Tensor, gate_weight: Tensor, gate_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    votes = torch.einsum("bik,ijkd->bijd", u, weight)
+    c = (torch.einsum("bik,ijk->bij", u, gate_weight) + gate_bias).softmax(2)
+    w = c * activation.unsqueeze(2)
+    poses = (w.unsqueeze(3) * votes).sum(1) / w.sum(1).unsqueeze(2)
+    return poses, w.sum(1) / activation.sum(1, keepdim=True)
+
+
+def inverted_dot_routing(
+    u: Tensor, weight: Tensor, norm_weight: Tensor, norm_bias: Tensor
+) -> Tensor:
+    votes = torch.einsum("bik,ijkd->bijd", u, weight)
+    J, D = votes.shape[2:]
+    poses = F.layer_norm(votes.sum(1) / J, (D,), norm_weight, norm_bias)
+    c = ((votes * poses.unsqueeze(1)).sum(3) / D**0.5).softmax(2)
+    return F.layer_norm((c.unsqueeze(3) * votes).sum(1), (D,), norm_weight, norm_bias)
+
+
+def em_routing(
+    u: Tensor, weight: Tensor, activation: Tensor, beta_u: Tensor, beta_a: Tensor
+) -> tuple[Tensor, Tensor]:
+    votes = torch.einsum("bik,ijkd->bijd", u, weight)
+    I, J = votes.shape[1:3]
+    c = votes.new_full(votes.shape[:3], 1 / J)
+    for t in (1, 2, 3):
+        w = (c * activation.unsqueeze(2)).unsqueeze(3)
+        m = w.sum(1, keepdim=True)
+        poses = (w * votes).sum(1, keepdim=True) / (m + 1e-9)
+        square = (votes - poses).square()
+        variance = (w * square).sum(1, keepdim=True) / (m + 1e-9) + 1e-9
+        cost = 100 * J / I * (m * (beta_u[:, None] + variance.log() / 2)).sum(3)
+        a = torch.sigmoid(0.01 * (1 - 0.95**t) * (beta_a - cost))
+        if t < 3:
+            c = ((a + 1e-9).log() - (square / variance + variance.log()).sum(3) / 2).softmax(2)
+    return poses[:, 0], a[:, 0]
+
+
+def other_inputs(routing: str, u: Tensor, weight: Tensor) -> dict[str, Tensor]:
+    """Random values for what a routing takes beside these two."""
+    (B, I, K), (T, J, _, D) = u.shape, weight.shape
+    shapes = {
+        "self-attention": {"prior": (T, J)},
+        "self-routing": {"activation": (B, I), "gate_weight": (T, J, K), "gate_bias": (T, J)},
+        "inverted-dot": {"norm_weight": (D,), "norm_bias": (D,)},
+        "em": {"activation": (B, I), "beta_u": (J,), "beta_a": (J,)},
+    }.get(routing, {})
+    return {
+        name: torch.rand(shape, device=u.device, requires_grad=True)
+        for name, shape in shapes.items()
+    }
 
 
 class Textbook(nn.Module):

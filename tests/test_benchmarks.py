@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from torchcaps import capsule_loss
+from torchcaps import capsule_loss, ops
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,17 @@ def test_the_textbook_baseline_is_the_same_network(name, channels_last):
         out = baseline.held(images, labels)
         assert_close(baseline(images), out.scores)
         assert_close(baseline(images, labels), capsule_loss(out, images, labels))
+
+
+@pytest.mark.parametrize(
+    "name", ["dynamic", "self-attention", "self-routing", "inverted-dot", "em"]
+)
+def test_the_textbook_routings_are_the_same_functions(name):
+    import textbook
+
+    u, weight = torch.randn(2, 20, 4), torch.randn(20, 3, 4, 5) / 4
+    function, others = textbook.ROUTINGS[name], textbook.other_inputs(name, u, weight)
+    assert_close(*(getattr(code, function)(u, weight, **others) for code in (textbook, ops)))
 
 
 def test_each_contender_in_a_race_reports_time_and_memory():
