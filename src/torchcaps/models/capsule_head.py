@@ -29,7 +29,8 @@ class CapsuleHeadConfig(EncodedConfig):
     absent_weight: Amount | None = None
 
     def resolved(self) -> Self:
-        usual = adaptation.absent_weight(self.num_classes)
+        # Quieter absent classes leave room for a second object's weak score.
+        usual = adaptation.absent_weight(self.num_classes) * (4 if self.backbone else 1)
         weight = usual if self.absent_weight is None else self.absent_weight
         return replace(super().resolved(), absent_weight=weight)
 

@@ -19,8 +19,10 @@ from torchcaps.settings import Count, CountOrZero, Positive, ShareBelowOne
 
 RECIPES = {
     "default": {"optimizer": "muon", "learning_rate": 4e-3, "weight_decay": 0.1, "warmup": 0.1},
-    "backbone": {"optimizer": "adamw", "learning_rate": 1e-3},
+    "backbone": {"optimizer": "adamw", "learning_rate": 3e-3},
 }
+# Heavy dropout made both heads name more of two objects in one frame, at no cost in accuracy.
+_BACKBONE_DROPOUT = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +67,7 @@ class EncodedConfig(Config):
             self,
             backbone_description=description,
             backbone_size=self.backbone_size or input_size(size, description),  # type: ignore[arg-type]
-            dropout=0.2 if self.dropout is None else self.dropout,
+            dropout=_BACKBONE_DROPOUT if self.dropout is None else self.dropout,
         )
 
     def adaptations(self) -> list[str]:

@@ -21,7 +21,10 @@ class PooledHeadConfig(EncodedConfig):
 
 @register_model("pooled-head", title="pooled head", recipes=RECIPES)
 class PooledHead(EncodedClassifier):
-    """Each head averages a projection of the features, with its own softmax over the positions."""
+    """Each head averages a projection of the features, with its own softmax over the positions.
+
+    The projection ends in a tanh, as the primary capsules of class attention do.
+    """
 
     features, loss = "the pooled features", "cross-entropy"
 
@@ -36,7 +39,7 @@ class PooledHead(EncodedClassifier):
         x = features.flatten(2).mT
         x = x * (x.float().square().mean((1, 2), keepdim=True) + 1e-12).rsqrt().to(x.dtype)
         shares = self.attention(x).softmax(1)
-        values = self.values(x).unflatten(2, (shares.shape[2], -1))
+        values = self.values(x).tanh().unflatten(2, (shares.shape[2], -1))
         return (shares.unsqueeze(3) * values).sum(1).flatten(1)
 
     def _classify(self, features: Tensor) -> Output:

@@ -22,7 +22,7 @@ class Design(NamedTuple):
 
 
 DESIGNS = {
-    1: Design(64, 1, (9, 5), 512, 20),
+    1: Design(64, 1, (9, 5), 256, 20),
     2: Design(32, 4, (3, 3), 64 * 64, 64),
     3: Design(16, 4, (3, 3), 32**3, 125),
 }
