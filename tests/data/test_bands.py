@@ -179,5 +179,5 @@ def test_dicom_that_cannot_be_used(tmp_path, monkeypatch):
     with pytest.raises(TorchcapsError, match="no DICOM image"):
         decode(path)
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(TorchcapsError, match=r"DICOM file.*torchcaps\[medical\]"):
+    with pytest.raises(TorchcapsError, match=r"DICOM file.*extra 'medical'"):
         decode(path)

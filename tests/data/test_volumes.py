@@ -107,7 +107,9 @@ def test_other_axes_are_refused_with_the_shape_and_the_flag(tmp_path):
 def test_without_the_extra_the_error_names_it(ending, module, dims, kind, tmp_path, monkeypatch):
     write_volumes(tmp_path, VOLUMES, ending)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(TorchcapsError, match=rf"^\S* is a {kind} file[^;]*\[medical\]'$"):
+    with pytest.raises(
+        TorchcapsError, match=rf"^\S* is a {kind} file[^;]*'medical': pip install \w+$"
+    ):
         load_data(tmp_path, dims=dims, skip_damaged=True)
 
 

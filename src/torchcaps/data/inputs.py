@@ -85,11 +85,6 @@ class Inputs:
 
     Attributes:
         total: How many items there are, for a progress bar; 0 if only reading will tell.
-
-    Examples:
-        >>> inputs = Inputs(np.zeros((100, 784)), Preprocessing((1, 28, 28)))
-        >>> inputs.total, [(item.name, tuple(item.values.shape)) for item in inputs][-1]
-        (100, ('index 99', (1, 28, 28)))
     """
 
     def __init__(

@@ -62,6 +62,7 @@ def register_model(
 
     Examples:
         >>> import math
+        >>> from torch import nn
         >>> @register_model("linear")
         ... def linear(input_shape, num_classes, *, bias=True):
         ...     layer = nn.Linear(math.prod(input_shape), num_classes, bias)
