@@ -18,6 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 NAMES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
 VARIANTS = {"capsnet-shared": "CapsNet, shared matrices"}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
+PUBLISHED_SIGNALS = {"ECG5000": "94.2%", "CricketX": "84.9%", "FordA": "96.1%"}
 PUBLISHED_ABLATION = {
     (1, "false"): "99.66%",
     (1, "true"): "99.71%",
@@ -195,11 +196,68 @@ def other_sizes() -> str:
     return figures.table(["data", "images", "epochs", *(NAMES[m] for m in models)], rows)
 
 
+def _with_interval(result: dict[str, Any]) -> str:
+    low, high = result["accuracy_interval"]
+    return f"{result['accuracy']:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def _difference(result: dict[str, Any]) -> str:
+    low, high = (f"{100 * end:+.1f}" for end in result["difference_interval"])
+    return f"{low} to {high}".replace("-", "−")
+
+
+def heads() -> str:
+    results = recorded("heads", "photographs", "accuracy")
+    pair = results["capsule-head"], results["pooled-head"]
+    shares = {
+        "both named, side by side": "side_by_side_both",
+        "both named, one above the other": "one_above_both",
+        "evidence on the object's side, side by side": "side_by_side_evidence",
+        "evidence on the object's side, one above the other": "one_above_evidence",
+        "test pictures called familiar": "own_familiar",
+        "ETH-80's pictures called familiar": "others_familiar",
+    }
+    rows = [
+        ["accuracy, with its 95% interval", *map(_with_interval, pair)],
+        ["the interval of the difference, in points", _difference(pair[0]), ""],
+        *([title, *(f"{each[key]:.0%}" for each in pair)] for title, key in shares.items()),
+        ["AUROC of familiarity, between those two", *(f"{each['auroc']:.3f}" for each in pair)],
+    ]
+    return captioned(figures.table(["", "`capsule-head`", "`pooled-head`"], rows), results)
+
+
+def routings() -> str:
+    results = recorded("routings", "photographs", "accuracy")
+    keys = "side_by_side_both", "one_above_both", "side_by_side_evidence"
+    rows = [
+        [
+            f"`{name.rpartition('=')[2]}`",
+            _with_interval(result),
+            *(f"{result[key]:.0%}" for key in keys),
+            f"{result['seconds']:.0f} s",
+        ]
+        for name, result in results.items()
+    ]
+    headings = ["validation accuracy", "both, side by side", "both, one above", "evidence", "time"]
+    return captioned(figures.table(["routing", *headings], rows), results)
+
+
+def signals() -> str:
+    rows, results = [], figures.read(figures.FOLDER / "signals.json")
+    for name, published in PUBLISHED_SIGNALS.items():
+        ours, control = results[f"{name}/capsule-head"], results[f"{name}/pooled-head"]
+        cells = _with_interval(ours), _with_interval(control), _difference(ours), published
+        rows.append([name, *cells, minutes(ours)])
+    headings = ["`capsule-head`", "`pooled-head`", "difference", "InceptionTime", "time"]
+    return captioned(figures.table(["test accuracy", *headings], rows), results)
+
+
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
     on_mnist = (small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
     on_harder_data = (affnist, multimnist, fashion, cifar, grid)
-    tables = {table.__name__: table for table in (*on_mnist, *on_harder_data)}
+    of_heads = (heads, routings, signals)
+    tables = {table.__name__: table for table in (*on_mnist, *on_harder_data, *of_heads)}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
         lambda found: f"<!-- {found[1]} -->\n\n{tables[found[1]]()}\n\n<!-- end -->",

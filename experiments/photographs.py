@@ -33,7 +33,7 @@ COUNT = 400  # Of pairs in each layout, and of other pictures.
 LAYOUTS = {"side_by_side": 3, "one_above": 2}  # The axis along which the two are joined.
 ROWS = {
     "heads": ["pooled-head", "capsule-head"],
-    "routings": ["pooled-head", *(f"capsule-head:routing={name}" for name in nn.list_routings())],
+    "routings": ["pooled-head", *(("capsule-head", {"routing": n}) for n in nn.list_routings())],
 }
 
 

@@ -8,9 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support.runs import TINY, bars
 
+from torchcaps import create_model
 from torchcaps.comparison.rows import resolve_rows
+from torchcaps.data import load_data
+from torchcaps.models import Output
 from torchcaps.training import evaluate
 from torchcaps.training.learner import Learner
 from torchcaps.training.recipe import Augmentation
@@ -112,3 +116,18 @@ def test_the_defaults_record_each_run_s_peak_memory(tmp_path, monkeypatch):
     assert recorded["few/cnn"]["peak_gb"] > 0.1
     assert [path.name for path in tmp_path.glob("few/*/seed-*")] == ["seed-0"]
     assert json.loads((tmp_path / "few/results.json").read_text())["count"] == 2000
+
+
+def test_a_pair_of_photographs_is_scored_by_its_sides():
+    photographs = importlib.import_module("photographs")
+    model = create_model("pooled-head", (1, 16, 16), 2).eval()
+    model.encoder = torch.nn.Identity()
+    # Class 0 scores by the bright pixels, and class 1 by the dark ones.
+    model._classify = lambda x: Output(torch.stack([x, -x], 1).relu().flatten(2).mean(2))
+    model.familiarity = torch.nn.Identity()
+    data = load_data((np.uint8([255, 0] * 4).repeat(256).reshape(8, 16, 16), [0, 1] * 4))
+    for axis in photographs.LAYOUTS.values():
+        images, classes = photographs.pairs(data.train, axis)
+        scored = partial(photographs.two_objects, model, images - 0.5, axis=axis)
+        assert scored(classes) == {"both": 1, "evidence": 1}
+        assert scored(classes.flip(1))["evidence"] == 0
