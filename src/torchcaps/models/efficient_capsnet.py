@@ -118,6 +118,7 @@ class EfficientCapsNet(CapsuleClassifier):
 
     def _classify(self, images: Tensor) -> Output:
         x = images
+        convolution: Any
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
             x = batch_norm(convolution(x), norm, relu=False, backend=convolution.backend)
         s = self.primary(x).unflatten(1, self._capsules)

@@ -137,7 +137,8 @@ class CapsNetClassifier(
             y: Their labels.
             groups: Each row's patient or object. None of them is divided by the validation split.
         """
-        vars(self).pop("model_", None)  # A fit that fails must not leave the last one's model.
+        if hasattr(self, "model_"):  # A fit that fails must not leave the last one's model.
+            delattr(self, "model_")
         rows, targets = validate_data(self, _plain(X), y, allow_nd=True, multi_output=True)
         labels = self._encode(targets)
         check_consistent_length(rows, groups)
