@@ -2,58 +2,24 @@
 //
 // The logit of iteration t is vote[i,j] · V_t[j], where V_t is the sum of all earlier outputs. So
 // an iteration is one pass over the input capsules that recomputes their votes, and the only state
-// is a few [B,J,D] arrays. Each lane holds one sample, and the weights are broadcast.
-#include "lanewise.h"
-#include "runtime.h"
+// is a few [B,J,D] arrays.
+#include "votes.h"
 
 namespace {
 
-constexpr Index RUN = 8;  // Input capsules that are moved into lanes at a time.
-
-// The paper's capsule sizes get code of their own, whose short loops the compiler can unroll.
-struct AnySizes {
-  Index K, D;
-};
-struct PaperSizes {
-  static constexpr Index K = 8, D = 16;
-};
-template <class Body>
-int guarded_with_sizes(Index K, Index D, Body body) {
-  return guarded(
-      [&] { K == PaperSizes::K&& D == PaperSizes::D ? body(PaperSizes{}) : body(AnySizes{K, D}); });
-}
-
 template <class Sizes>
-struct Routing : Sizes {
-  using Sizes::K, Sizes::D;
-  const float *u, *weight;
-  Index B, I, T, J, iterations;
+struct Routing : Votes<Sizes> {
+  using V = Votes<Sizes>;
+  using V::B, V::I, V::J, V::K, V::D, V::JD, V::blocks, V::u, V::read_inputs, V::matrix;
+  Index iterations;
   bool leaky;
-  Index JD = J * D, blocks = ceil_div(B, LANES);
 
-  Index samples(Index block) const { return std::min(LANES, B - block * LANES); }
   // Where iteration t of a block lies in an [iterations, blocks, J·D] array of vectors.
   Index state(Index t, Index block) const { return (t * blocks + block) * JD; }
   // Where a block's first sample lies in [iterations, B, J·D], and in the couplings.
   Index sums_at(Index t, Index block) const { return (t * B + block * LANES) * JD; }
   Index couplings_at(Index t, Index block, Index i) const {
     return ((t * B + block * LANES) * I + i) * J;
-  }
-
-  void read_inputs(Index block, Index i, Index count, Vec* to) const {
-    rows_to_lanes(u + (block * LANES * I + i) * K, I * K, samples(block), count * K, to);
-    for (Index b = 0; b < samples(block); b++)
-      prefetch(u + ((block * LANES + b) * I + i + count) * K, count * K);
-  }
-
-  // Capsule i's matrix for output j.
-  const float* matrix(Index i, Index j) const { return weight + (i % T * J + j) * K * D; }
-
-  // vote = capsule · matrix, or += with `Add`. `ahead` is how far on the next matrices lie.
-  template <bool Add = false>
-  INLINE void cast_vote(const Vec* capsule, const float* matrix, Index ahead, Vec* vote) const {
-    for (Index n = 0; n < K * D; n += 16) __builtin_prefetch(matrix + ahead + n);
-    combine<Add>(vote, 1, D, capsule, 1, K, {matrix, 1, D});
   }
 
   float uniform() const { return 1.f / (J + leaky); }
@@ -94,10 +60,10 @@ struct Routing : Sizes {
           const float* matrices = matrix(first + n, 0);
           for (Index j = 0; j < J; j++, matrices += K * D) {
             if (plain) {
-              cast_vote<true>(inputs + n * K, matrices, 512, total + j * D);
+              this->template cast_vote<true>(inputs + n * K, matrices, 512, total + j * D);
             } else {
               settle(j);
-              cast_vote(inputs + n * K, matrices, 512, votes + j * D);
+              this->cast_vote(inputs + n * K, matrices, 512, votes + j * D);
               probe(block, j, votes + j * D, work);
             }
           }
@@ -169,7 +135,7 @@ template <class Sizes>
 struct Backward : Routing<Sizes> {
   using R = Routing<Sizes>;
   using R::I, R::T, R::J, R::K, R::D, R::iterations, R::leaky, R::blocks, R::samples, R::state,
-      R::couplings_at, R::read_inputs, R::matrix, R::cast_vote, R::uniform;
+      R::couplings_at, R::read_inputs, R::matrix, R::uniform;
   bool detach;
   const float* grad_couplings;
   Vec *earlier, *grad_sums;  // V_t and the gradient of s_t, as [iterations, blocks, J·D].
@@ -213,7 +179,7 @@ struct Backward : Routing<Sizes> {
   void input_gradients(float* grad_u, float* grad_weight) const {
     const Index run = std::clamp<Index>(T / (4 * thread_count()), 1, RUN);
     parallel(ceil_div(T, run), [=](Index item, Scratch& scratch) {
-      const Index J = this->J, K = this->K, D = this->D, vectors = ceil_div(D, LANES);
+      const Index J = this->J, K = this->K, D = this->D, vectors = this->row_vectors();
       const Index each = 3 * J * iterations, from = first_routed();
       const Index first = item * run, count = std::min(run, T - first);
       const float* matrices = matrix(first, 0);
@@ -226,7 +192,7 @@ struct Backward : Routing<Sizes> {
           read_inputs(block, i, count, inputs);
           for (Index j = 0; j < J && from < iterations; j++) {
             for (Index n = 0; n < count; n++) {
-              cast_vote(inputs + n * K, matrices + (n * J + j) * K * D, K * D, vote);
+              this->cast_vote(inputs + n * K, matrices + (n * J + j) * K * D, K * D, vote);
               for (Index t = from; t < iterations; t++)
                 probe(t, block, j, vote, work + n * each + 3 * J * t);
             }
@@ -238,21 +204,16 @@ struct Backward : Routing<Sizes> {
           for (Index j = 0; j < J; j++) {
             for (Index n = 0; n < count; n++) {
               grad_vote(block, j, work + n * each, vote);
-              lanes_to_rows(vote, D, (float*)rows, vectors * LANES, LANES);
-              combine<true>(grad_inputs + n * K, 1, K, vote, 1, D,
-                            {matrices + (n * J + j) * K * D, D, 1});
-              add_outer_products(grad_matrices + (n * J + j) * K * vectors, inputs + n * K, K, rows,
-                                 vectors, samples(block));
+              this->cast_vote_backward(block, inputs + n * K, matrices + (n * J + j) * K * D, vote,
+                                       rows, grad_inputs + n * K,
+                                       grad_matrices + (n * J + j) * K * vectors);
             }
           }
           lanes_to_rows(grad_inputs, count * K, grad_u + (block * LANES * I + i) * K, I * K,
                         samples(block));
         }
       }
-      for (Index row = 0; row < count * J * K; row++)
-        for (Index d = 0; d < D; d += LANES)
-          store(grad_weight + (first * J * K + row) * D + d,
-                grad_matrices[row * vectors + d / LANES], D - d);
+      this->write_matrices(grad_matrices, first, count, grad_weight);
     });
   }
 };
@@ -265,7 +226,7 @@ EXPORT int dynamic_routing_forward(const float* u, const float* weight, const fl
                                    Index J, Index K, Index D, Index iterations, Index leaky) {
   if (B == 0) return 0;
   return guarded_with_sizes(K, D, [&](auto sizes) {
-    Routing<decltype(sizes)> r{sizes, u, weight, B, I, T, J, iterations, leaky != 0};
+    Routing<decltype(sizes)> r{{sizes, u, weight, B, I, T, J}, iterations, leaky != 0};
     Scratch scratch;
     Vec *earlier = scratch.zeros<Vec>(r.blocks * r.JD), *few_sums = scratch.take<Vec>(r.JD);
     if (couplings) std::fill_n(couplings, B * I * J, r.uniform());
@@ -305,7 +266,7 @@ EXPORT int dynamic_routing_backward(const float* u, const float* weight, const f
                                     Index J, Index K, Index D, Index iterations, Index leaky,
                                     Index detach) {
   return guarded_with_sizes(K, D, [&](auto sizes) {
-    Routing<decltype(sizes)> forward{sizes, u, weight, B, I, T, J, iterations, leaky != 0};
+    Routing<decltype(sizes)> forward{{sizes, u, weight, B, I, T, J}, iterations, leaky != 0};
     Index JD = forward.JD, states = iterations * forward.blocks * JD, last = iterations - 1;
     Scratch shared;
     Backward<decltype(sizes)> r{forward, detach != 0, grad_couplings, shared.zeros<Vec>(states),

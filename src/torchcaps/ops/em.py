@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torchcaps.ops import votes
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
 from torchcaps.ops.precision import result_dtype, without_autocast
+from torchcaps.ops.vote_sums import deviation_sums, vote_sums
 
 _EPSILON = 1e-9
 
@@ -22,6 +24,7 @@ def em_routing(
     beta_a: Tensor,
     iterations: int = 3,
     mask: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Fits a Gaussian to each output's votes. Returns poses and activations.
 
@@ -41,6 +44,7 @@ def em_routing(
         beta_a: [J].
         iterations: How many times the poses are computed; the first couplings are uniform.
         mask: Boolean [B, I], false for padding, which does not count towards I.
+        backend: "auto", "reference" or "cpu".
 
     Examples:
         >>> u, weight = torch.randn(1, 3, 4), torch.randn(3, 2, 4, 8)
@@ -49,7 +53,7 @@ def em_routing(
         >>> poses.shape, activations.shape
         (torch.Size([1, 2, 8]), torch.Size([1, 2]))
     """
-    return route(u, weight, activation, beta_u, beta_a, iterations, mask)[:2]
+    return route(u, weight, activation, beta_u, beta_a, iterations, mask, backend)[:2]
 
 
 def route(
@@ -60,6 +64,7 @@ def route(
     beta_a: Tensor,
     iterations: int,
     mask: Tensor | None,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the poses, the activations and the couplings [iterations, B, I, J]."""
     check_counts(iterations=iterations)
@@ -71,20 +76,20 @@ def route(
     I = votes.input_weights(None, u, mask).sum(1).clamp(min=1)
     couplings = [x.new_full((*x.shape[:2], J), 1 / J)]
     with without_autocast(u):
-        vote = votes.compute_votes(x, weight)
+        sums = vote_sums(x, weight, backend)
         for t in range(1, iterations + 1):
             w = couplings[-1] * a_in
             m = w.sum(1)
-            share = (w / (m.unsqueeze(1) + _EPSILON)).unsqueeze(3)
-            poses = (share * vote).sum(1)
-            square = (vote - poses.unsqueeze(1)).square()
-            variance = (share * square).sum(1) + _EPSILON
+            share = w / (m.unsqueeze(1) + _EPSILON)
+            poses = sums.weighted(share)
+            deviations = deviation_sums(x, weight, poses, backend)
+            variance = deviations.weighted(share) + _EPSILON
             log_spread = variance.log().sum(2) / 2
             cost = 100 * J / I * m * (D * beta_u + log_spread)
             a = torch.sigmoid(0.01 * (1 - 0.95**t) * (beta_a - cost))
             if t < iterations:
                 # The density's factor of 2π is the same for every output, so the softmax drops it.
-                distance = (square * (0.5 / variance).unsqueeze(1)).sum(3)
+                distance = deviations.agreement(0.5 / variance)
                 log_prior = (a + _EPSILON).log() - log_spread
                 couplings.append((log_prior.unsqueeze(1) - distance).softmax(2))
     return poses.to(dtype), a.to(dtype), votes.masked(torch.stack(couplings), mask).to(dtype)

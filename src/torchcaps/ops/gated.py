@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from torchcaps.ops import votes
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.precision import result_dtype, without_autocast
+from torchcaps.ops.vote_sums import vote_sums
 
 
 def self_routing(
@@ -15,6 +17,7 @@ def self_routing(
     gate_weight: Tensor,
     gate_bias: Tensor,
     mask: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Lets each input choose its outputs by a gate of its own. Returns poses and activations.
 
@@ -32,6 +35,7 @@ def self_routing(
         gate_weight: [T, J, K].
         gate_bias: [T, J].
         mask: Boolean [B, I], false for padding.
+        backend: "auto", "reference" or "cpu".
 
     Examples:
         >>> u, weight = torch.randn(1, 3, 4), torch.randn(3, 2, 4, 8)
@@ -39,7 +43,7 @@ def self_routing(
         >>> self_routing(u, weight, activation=torch.ones(1, 3), **gate)[1]
         tensor([[0.5000, 0.5000]])
     """
-    return route(u, weight, activation, gate_weight, gate_bias, mask)[:2]
+    return route(u, weight, activation, gate_weight, gate_bias, mask, backend)[:2]
 
 
 def route(
@@ -49,6 +53,7 @@ def route(
     gate_weight: Tensor,
     gate_bias: Tensor,
     mask: Tensor | None,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the poses, the activations and the couplings [B, I, J]."""
     x, weight = votes.routing_inputs(u, weight, mask)
@@ -61,5 +66,5 @@ def route(
         c = logits.flatten(1, 2).softmax(2)
         w = c * a
         m = w.sum(1)
-        poses = votes.divide(votes.sum_votes(w, x, weight), m.unsqueeze(2))
+        poses = votes.divide(vote_sums(x, weight, backend).weighted(w), m.unsqueeze(2))
     return poses.to(dtype), votes.divide(m, a.sum(1)).to(dtype), votes.masked(c, mask).to(dtype)

@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchcaps.ops import votes
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
 from torchcaps.ops.precision import result_dtype, without_autocast
+from torchcaps.ops.vote_sums import vote_sums
 
 
 def inverted_dot_routing(
@@ -19,6 +21,7 @@ def inverted_dot_routing(
     norm_bias: Tensor,
     iterations: int = 2,
     mask: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Lets the outputs compete for each input. After the layer norm, length is no score.
 
@@ -34,6 +37,7 @@ def inverted_dot_routing(
         norm_bias: [D].
         iterations: How many times the poses are computed; the first couplings are uniform.
         mask: Boolean [B, I], false for padding.
+        backend: "auto", "reference" or "cpu".
 
     Examples:
         >>> u, weight = torch.randn(1, 3, 4), torch.randn(3, 2, 4, 8)
@@ -41,7 +45,7 @@ def inverted_dot_routing(
         >>> inverted_dot_routing(u, weight, **norm, iterations=2).shape
         torch.Size([1, 2, 8])
     """
-    return route(u, weight, norm_weight, norm_bias, iterations, None, mask)[0]
+    return route(u, weight, norm_weight, norm_bias, iterations, None, mask, backend)[0]
 
 
 def route(
@@ -52,6 +56,7 @@ def route(
     iterations: int,
     activation: Tensor | None,
     mask: Tensor | None,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor]:
     """Returns the poses and the couplings [iterations, B, I, J]. `activation` weighs the votes."""
     check_counts(iterations=iterations)
@@ -62,9 +67,10 @@ def route(
     a = votes.input_weights(activation, u, mask)
     couplings = [x.new_full((*x.shape[:2], J), 1 / J)]
     with without_autocast(u):
+        sums = vote_sums(x, weight, backend)
         for iteration in range(iterations):
-            s = votes.sum_votes(a * couplings[-1], x, weight)
+            s = sums.weighted(a * couplings[-1])
             poses = F.layer_norm(s, (D,), norm_weight, norm_bias) if D > 1 else s
             if iteration < iterations - 1:
-                couplings.append(votes.agreement(x, weight, poses / math.sqrt(D)).softmax(2))
+                couplings.append(sums.agreement(poses / math.sqrt(D)).softmax(2))
     return poses.to(dtype), votes.masked(torch.stack(couplings), mask).to(dtype)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from torchcaps.ops import votes
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.precision import at_least_float32, result_dtype, without_autocast
+from torchcaps.ops.vote_sums import vote_sums
 
 
 def exponential_squash(s: Tensor) -> Tensor:
@@ -18,7 +20,12 @@ def exponential_squash(s: Tensor) -> Tensor:
 
 
 def self_attention_routing(
-    u: Tensor, weight: Tensor, *, prior: Tensor, mask: Tensor | None = None
+    u: Tensor,
+    weight: Tensor,
+    *,
+    prior: Tensor,
+    mask: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Routes in one pass, by each vote's agreement with the sum of all votes.
 
@@ -31,17 +38,23 @@ def self_attention_routing(
         weight: [T, J, K, D] with T dividing I: vote[i,j] = u[i] · weight[i mod T, j].
         prior: [T, J].
         mask: Boolean [B, I], false for padding.
+        backend: "auto", "reference" or "cpu".
 
     Examples:
         >>> u, weight = torch.randn(1, 3, 4), torch.randn(3, 2, 4, 8)
         >>> self_attention_routing(u, weight, prior=torch.zeros(3, 2)).shape
         torch.Size([1, 2, 8])
     """
-    return route(u, weight, prior, None, mask)[0]
+    return route(u, weight, prior, None, mask, backend)[0]
 
 
 def route(
-    u: Tensor, weight: Tensor, prior: Tensor, activation: Tensor | None, mask: Tensor | None
+    u: Tensor,
+    weight: Tensor,
+    prior: Tensor,
+    activation: Tensor | None,
+    mask: Tensor | None,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor]:
     """Returns the poses and the couplings [B, I, J]. `activation` weighs the votes in both sums."""
     x, weight = votes.routing_inputs(u, weight, mask)
@@ -49,7 +62,8 @@ def route(
     prior = votes.each_input(votes.checked("prior", prior, (T, J), u), u.shape[1])
     a = votes.input_weights(activation, u, mask)
     with without_autocast(u):
-        total = votes.sum_votes(a.expand(-1, -1, J), x, weight)
-        c = votes.agreement(x, weight, total / math.sqrt(D)).softmax(2)
-        v = exponential_squash(votes.sum_votes(a * (c + prior), x, weight))
+        sums = vote_sums(x, weight, backend)
+        total = sums.weighted(a.expand(-1, -1, J))
+        c = sums.agreement(total / math.sqrt(D)).softmax(2)
+        v = exponential_squash(sums.weighted(a * (c + prior)))
     return v.to(dtype), votes.masked(c, mask).to(dtype)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchcaps.nn.routing.base import ActivatedRouting, Routed, Sizes, truncated_normal_
 from torchcaps.nn.routing.registry import register_routing
 from torchcaps.ops import em
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
 
 
@@ -39,9 +40,12 @@ class EMRouting(ActivatedRouting):
         *,
         activation: Tensor | None = None,
         mask: Tensor | None = None,
+        backend: Backend = "auto",
     ) -> Routed:
         u, a = self.split(u, activation)
-        return Routed(*em.route(u, weight, a, self.beta_u, self.beta_a, self.iterations, mask))
+        return Routed(
+            *em.route(u, weight, a, self.beta_u, self.beta_a, self.iterations, mask, backend)
+        )
 
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}"

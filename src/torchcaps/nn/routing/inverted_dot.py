@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchcaps.nn.routing.base import Routed, RoutingAlgorithm, Sizes
 from torchcaps.nn.routing.registry import register_routing
 from torchcaps.ops import inverted_dot
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_counts
 
 
@@ -46,9 +47,12 @@ class InvertedDotRouting(RoutingAlgorithm):
         *,
         activation: Tensor | None = None,
         mask: Tensor | None = None,
+        backend: Backend = "auto",
     ) -> Routed:
         norm = self.norm_weight, self.norm_bias
-        poses, couplings = inverted_dot.route(u, weight, *norm, self.iterations, activation, mask)
+        poses, couplings = inverted_dot.route(
+            u, weight, *norm, self.iterations, activation, mask, backend
+        )
         return Routed(poses, self.readout(poses)[..., 0].sigmoid(), couplings)
 
     def score(self, poses: Tensor, activations: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchcaps.nn.routing.base import Routed, RoutingAlgorithm, Sizes, truncated_normal_
 from torchcaps.nn.routing.registry import register_routing
 from torchcaps.ops import self_attention
+from torchcaps.ops.backends import Backend
 from torchcaps.ops.votes import each_input
 
 _TRUNCATED_STD = 0.87962566  # What is left of a deviation of 1 after a cut at two.
@@ -34,8 +35,9 @@ class SelfAttentionRouting(RoutingAlgorithm):
         *,
         activation: Tensor | None = None,
         mask: Tensor | None = None,
+        backend: Backend = "auto",
     ) -> Routed:
-        poses, couplings = self_attention.route(u, weight, self.prior, activation, mask)
+        poses, couplings = self_attention.route(u, weight, self.prior, activation, mask, backend)
         return Routed(poses, None, couplings.unsqueeze(0))
 
     def score(self, poses: Tensor, activations: Tensor | None) -> tuple[Tensor, None]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchcaps.nn.routing.base import ActivatedRouting, Routed, Sizes
 from torchcaps.nn.routing.registry import register_routing
 from torchcaps.ops import gated
+from torchcaps.ops.backends import Backend
 
 
 @register_routing("self-routing")
@@ -35,9 +36,12 @@ class SelfRouting(ActivatedRouting):
         *,
         activation: Tensor | None = None,
         mask: Tensor | None = None,
+        backend: Backend = "auto",
     ) -> Routed:
         u, activation = self.split(u, activation)
-        poses, a, c = gated.route(u, weight, activation, self.gate_weight, self.gate_bias, mask)
+        poses, a, c = gated.route(
+            u, weight, activation, self.gate_weight, self.gate_bias, mask, backend
+        )
         return Routed(poses, a, c.unsqueeze(0))
 
     def weigh_positions(
