@@ -35,11 +35,11 @@ SURFACE = {
         "dynamic_routing": (
             "u weight * iterations= bias= leaky= detach= mask= return_couplings= backend="
         ),
-        "em_routing": "u weight * activation beta_u beta_a iterations= mask=",
-        "inverted_dot_routing": "u weight * norm_weight norm_bias iterations= mask=",
+        "em_routing": "u weight * activation beta_u beta_a iterations= mask= backend=",
+        "inverted_dot_routing": "u weight * norm_weight norm_bias iterations= mask= backend=",
         "margin_loss": "scores target * m_plus= m_minus= absent_weight=",
-        "self_attention_routing": "u weight * prior mask=",
-        "self_routing": "u weight * activation gate_weight gate_bias mask=",
+        "self_attention_routing": "u weight * prior mask= backend=",
+        "self_routing": "u weight * activation gate_weight gate_bias mask= backend=",
         "spread_loss": "activations target margin=",
         "squash": "s dim=",
     },
@@ -161,7 +161,9 @@ SURFACE = {
         "Data.with_validation": "fraction * seed limit=",
         "Data.without_groups": "",
         "Draw": "images labels objects= targets=",
-        "Preprocessing": ("shape * fit= pixel_range= background= mean= deviation= per_scan="),
+        "Preprocessing": (
+            "shape * fit= pixel_range= background= mean= deviation= channel_names= per_scan="
+        ),
         "Preprocessing.__call__": "image * invert=",
         "Preprocessing.dims": "",
         "Preprocessing.from_dict": "saved",

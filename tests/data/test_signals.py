@@ -6,7 +6,8 @@ import torch
 from support.datasets import label_names, noise, waves, write_table
 
 from torchcaps import TorchcapsError, TorchcapsWarning
-from torchcaps.data import load_data
+from torchcaps.data import Preprocessing, load_data
+from torchcaps.data.inputs import Inputs
 
 SIGNALS, LABELS = waves(12), ["1", "2"] * 6
 TIMES = [f"{n * 0.004:g}" for n in range(40)]
@@ -178,6 +179,27 @@ def test_the_summary_says_which_columns_of_recordings_are_used(tmp_path):
     (tmp_path / "2/9.csv").write_text("time,y,x\n" + lines(waves(1, 2)[0], "{t},{}"))
     with pytest.raises(TorchcapsError, match=r"9\.csv has its channels in the order 'y', 'x'"):
         load_data(tmp_path, dims=1)
+
+
+def test_later_recordings_must_have_their_channels_in_the_order_of_training(tmp_path):
+    def write(folder, headings):
+        return write_recordings(folder, waves(4, 2), lambda s: f"{headings}\n" + lines(s, "{}"))
+
+    write(tmp_path / "train", "x,y")
+    trained = load_data(tmp_path / "train", dims=1).preprocessing
+    run = Preprocessing.from_dict(trained.to_dict())
+    assert run == trained and run.channel_names == ("x", "y")
+    swapped = write(tmp_path / "test", "y,x")
+    for read in (
+        lambda: load_data(tmp_path, dims=1),
+        lambda: load_data(swapped, preprocessing=run),
+        lambda: list(Inputs(swapped, run)),
+        lambda: run(next(swapped.rglob("*.csv"))),
+    ):
+        with pytest.raises(TorchcapsError, match=r"order 'y', 'x', but earlier .* 'x', 'y'"):
+            read()
+    with pytest.warns(TorchcapsWarning, match="other headings are taken for 'x', 'y'"):
+        assert len(list(Inputs(write(tmp_path / "other", "a,b"), run))) == 4
 
 
 @pytest.mark.parametrize("gap", ["", "NaN", '""'])

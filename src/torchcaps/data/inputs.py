@@ -102,7 +102,9 @@ class Inputs:
         self._last = given.get("channels_last")
         self._columns: dict[str, Any] = {name: given.get(name) for name in _COLUMNS}
         self._classes = None if class_names is None else tuple(class_names)
-        self._read_file = FileReader(self._dims, preprocessing.shape, self._last)
+        self._read_file = FileReader(
+            self._dims, preprocessing.shape, self._last, preprocessing.channel_names
+        )
         if hasattr(sources, "__next__"):
             self._sources: Iterable[Any] = self._expanded(sources)
             self.total = 0

@@ -114,6 +114,7 @@ def load_data(
         group_folders=group_folders,
         multi_label=multi_label,
         class_names=classes,
+        channel_names=preprocessing.channel_names if preprocessing else (),
         from_run=from_run,
     )
     inherited: tuple[str, ...] = ()
@@ -133,7 +134,12 @@ def load_data(
         if multi_label is None:
             multi_label = first.labels.several
         known = classes or labelling.class_list(first.labels, first.title)
-        later = replace(options, class_names=known, multi_label=multi_label)
+        later = replace(
+            options,
+            class_names=known,
+            multi_label=multi_label,
+            channel_names=options.channel_names or first.channel_names,
+        )
         raws = [first, *(readers[name](later) for name in needed[1:])]
         if first.groups is None:
             summary.used_options -= {"group_column", "group_folders"}

@@ -49,6 +49,7 @@ class ReadOptions:
     group_folders: bool = False
     multi_label: bool | None = None
     class_names: tuple[str, ...] | None = None
+    channel_names: tuple[str, ...] = ()
     from_run: bool = False
     labelled: bool = True
 
@@ -87,6 +88,7 @@ class RawSplit:
         draw: In a generated set, makes rows anew; their classes index the labels' names.
         groups: The name of each image's group, if the source has groups.
         unreadable: Why each picture that the reader had to leave out cannot be read.
+        channel_names: The headings that the channels of its recordings must have, if any.
     """
 
     title: str
@@ -97,6 +99,7 @@ class RawSplit:
     draw: Drawing | None = field(default=None, kw_only=True)
     groups: np.ndarray | None = field(default=None, kw_only=True)
     unreadable: Sequence[str] = field(default=(), kw_only=True)
+    channel_names: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.labels.values)

@@ -31,7 +31,7 @@ from torchcaps.data.pixels import (
 from torchcaps.errors import TorchcapsError
 
 _VERSION = 1
-_ONLY_WITH_DIMS = {"background": 2, "mean": 1, "deviation": 1, "per_scan": 3}
+_ONLY_WITH_DIMS = {"background": 2, "mean": 1, "deviation": 1, "channel_names": 1, "per_scan": 3}
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Preprocessing:
         background: `"dark"` or `"light"` if nearly all training images have such a border.
         mean: What is subtracted from each channel of a signal.
         deviation: What each channel of a signal is then divided by.
+        channel_names: The headings of the training recordings' channels, if they had any.
         per_scan: Whether each volume is scaled by its own intensities, and not by `pixel_range`.
 
     Examples:
@@ -68,14 +69,15 @@ class Preprocessing:
     background: str | None = None
     mean: tuple[float, ...] | None = None
     deviation: tuple[float, ...] | None = None
+    channel_names: tuple[str, ...] = ()
     per_scan: bool = False
 
     def __post_init__(self) -> None:
         shape, scale = self.shape, self.pixel_range
-        if not any(_are_numbers(shape, count, Integral) for count in (2, 3, 4)) or min(shape) < 1:
+        if not any(_are_all(shape, count, Integral) for count in (2, 3, 4)) or min(shape) < 1:
             raise TorchcapsError(f"shape must be channels and then 1, 2 or 3 sizes, not {shape!r}")
         limits.check_values("shape", shape, self.dims, limits.MAX_INPUT_VALUES)
-        if not _are_numbers(scale, 2, Real) or not 0 < scale[1] - scale[0] < math.inf:
+        if not _are_all(scale, 2, Real) or not 0 < scale[1] - scale[0] < math.inf:
             raise TorchcapsError(f"pixel_range must be (low, high), not {scale!r}")
         fits = FITS if self.dims == 2 else FITS[:-1]
         if self.fit not in fits:
@@ -87,13 +89,16 @@ class Preprocessing:
                 raise TorchcapsError(f"{name} does not apply to inputs of shape {tuple(shape)}")
         for name, least in (("mean", -math.inf), ("deviation", 0)):
             if (values := getattr(self, name)) is not None:
-                if not _are_numbers(values, shape[0], Real) or not all(
+                if not _are_all(values, shape[0], Real) or not all(
                     least < value < math.inf for value in values
                 ):
                     raise TorchcapsError(
                         f"{name} needs a number above {least} for each channel, not {values!r}"
                     )
                 object.__setattr__(self, name, tuple(map(float, values)))
+        if (names := self.channel_names) and not _are_all(names, shape[0], str):
+            raise TorchcapsError(f"channel_names needs a name for each channel, not {names!r}")
+        object.__setattr__(self, "channel_names", tuple(names or ()))
         object.__setattr__(self, "shape", tuple(map(int, shape)))
         object.__setattr__(self, "pixel_range", tuple(map(float, scale)))
 
@@ -109,7 +114,9 @@ class Preprocessing:
         signal is mirrored about its mean.
         """
         where = ("the signal", "the image", "the volume")[self.dims - 1]
-        pixels, is_8_bit = input_values(image, where, self.dims, self.shape)
+        pixels, is_8_bit = input_values(
+            image, where, self.dims, self.shape, channel_names=self.channel_names
+        )
         return torch.from_numpy(as_unit(convert(self, pixels, is_8_bit, where, invert)))
 
     def _looks_adrift(self, image: torch.Tensor) -> bool:
@@ -152,7 +159,7 @@ class Preprocessing:
         return cls(**settings)
 
 
-def _are_numbers(values: object, count: int, kind: type) -> bool:
+def _are_all(values: object, count: int, kind: type) -> bool:
     return (
         isinstance(values, tuple | list)
         and len(values) == count
@@ -171,7 +178,12 @@ def arranged(
 
 
 def input_values(
-    given: Any, where: object, dims: int, expected: Shape | None, last: bool | None = None
+    given: Any,
+    where: object,
+    dims: int,
+    expected: Shape | None,
+    last: bool | None = None,
+    channel_names: tuple[str, ...] = (),
 ) -> tuple[np.ndarray, bool]:
     """One input with its channels first, and whether it is an 8-bit picture."""
     if dims == 2:
@@ -179,7 +191,7 @@ def input_values(
     if isinstance(given, os.PathLike):
         from torchcaps.data.readers.single import FileReader  # the readers import this module
 
-        return FileReader(dims, expected, last)(Path(given))
+        return FileReader(dims, expected, last, channel_names)(Path(given))
     array = as_array(given, where)
     check_numeric(array.dtype, where)
     limits.check_values(where, array.shape, dims)

@@ -86,7 +86,10 @@ def _for_signals(raw: RawSplit, size: Shape | None, fit: str) -> Preprocessing:
             f"Signals of {_span(lengths)} samples are {_FITTED[fit]} to {size[0]}; "
             "image_size and fit change that."
         )
-    return Preprocessing((len(mean), *size), fit=fit, mean=mean, deviation=deviation)
+    names = raw.channel_names if len(raw.channel_names) == len(mean) else ()
+    return Preprocessing(
+        (len(mean), *size), fit=fit, mean=mean, deviation=deviation, channel_names=names
+    )
 
 
 def _for_volumes(raw: RawSplit, size: Shape | None, fit: str, scale: Range | None) -> Preprocessing:

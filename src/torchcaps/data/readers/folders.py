@@ -11,7 +11,7 @@ from torchcaps.data.listing import images_under, plural, split_named, warn_not_i
 from torchcaps.data.parts import PictureSplit, RawSplit, ReadOptions
 from torchcaps.data.pictures import read_header
 from torchcaps.data.readers.files import suffix
-from torchcaps.data.readers.single import FileReader
+from torchcaps.data.readers.single import FileReader, first_headings
 from torchcaps.data.summary import mark_used, note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
@@ -25,7 +25,8 @@ def picture_files(
     options: ReadOptions,
 ) -> PictureSplit:
     """A split with a file for each picture, recording or volume."""
-    read_file = FileReader(options.dims, options.shape, options.channels_last)
+    headings = options.channel_names or (first_headings(files) if options.dims == 1 else ())
+    read_file = FileReader(options.dims, options.shape, options.channels_last, headings)
     if options.dims != 2 and any(suffix(file) == ".npy" for file in files):
         mark_used("channels_last")
     return PictureSplit(
@@ -36,6 +37,7 @@ def picture_files(
         pixels=lambda index: read_file(files[index]),
         header=lambda index: read_header(files[index]),
         noun=NOUNS[options.dims],
+        channel_names=headings,
     )
 
 

@@ -1,5 +1,6 @@
 """A file that holds one recording or one volume."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torchcaps.data.pixels import Shape, check_numeric, extremes, image_pixels
 from torchcaps.data.preprocessing import arranged
 from torchcaps.data.readers.files import suffix
 from torchcaps.data.readers.npz import StoredArray
+from torchcaps.data.remarks import remark
 from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
@@ -33,9 +35,15 @@ def declared_shape(path: Path) -> Shape | None:
 class FileReader:
     """Reads the files of one set, channels first, and says once how their columns were used."""
 
-    def __init__(self, dims: int, expected: Shape | None, channels_last: bool | None) -> None:
+    def __init__(
+        self,
+        dims: int,
+        expected: Shape | None,
+        channels_last: bool | None,
+        channel_names: tuple[str, ...],
+    ) -> None:
         self._dims, self._expected, self._last = dims, expected, channels_last
-        self._orders: dict[frozenset[str], tuple[tuple[str, ...], Path]] = {}
+        self._channel_names = channel_names
         self._noted: set[str] = set()
 
     def __call__(self, path: Path) -> tuple[np.ndarray, bool]:
@@ -65,18 +73,36 @@ class FileReader:
         from torchcaps.data.readers.table.recording import Recording  # tables list such files
 
         recording = Recording(path)
-        values, names = recording.read(), recording.channel_names
-        order, first = self._orders.setdefault(frozenset(names), (names, path))
-        if order != names:
-            raise TorchcapsError(
-                f"{path} has its channels in the order {format_list(names, 12)}, "
-                f"but {first} has {format_list(order, 12)}"
-            )
+        values = recording.read()
+        self._channel_names = self._channel_names or recording.channel_names
+        _check_headings(path, recording.channel_names, self._channel_names)
         if (uses := recording.describe()) not in self._noted:
             self._noted.add(uses)
             if len(self._noted) <= _MAX_LAYOUTS_NOTED:
                 note(f"Recordings: {uses}.")
         return values
+
+
+def first_headings(files: Sequence[Path]) -> tuple[str, ...]:
+    """The channels' headings in the first table among these recordings that can be read."""
+    from torchcaps.data.readers.table.recording import Recording  # tables list such files
+
+    for path in files:
+        if suffix(path) != ".npy":
+            with suppress(TorchcapsError):
+                return Recording(path).channel_names
+    return ()
+
+
+def _check_headings(path: Path, names: tuple[str, ...], expected: tuple[str, ...]) -> None:
+    if len(names) != len(expected) or names == expected:
+        return
+    if any(name != due and name in expected for name, due in zip(names, expected, strict=True)):
+        raise TorchcapsError(
+            f"{path} has its channels in the order {format_list(names, 12)}, "
+            f"but earlier recordings have {format_list(expected, 12)}"
+        )
+    remark(f"channels under other headings are taken for {format_list(expected, 12)}", path)
 
 
 def _read_volume(path: Path) -> np.ndarray:
