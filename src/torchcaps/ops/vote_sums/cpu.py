@@ -43,8 +43,10 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         u, weight, centre, c, v = ctx.saved_tensors
-        both = (grad.contiguous(), v) if c is None else (c, grad.contiguous())
-        grads = _derivatives(u, weight, centre, *both, c is not None)
+        grad = grad.contiguous()
+        grads = _derivatives(
+            u, weight, centre, grad if c is None else c, grad if v is None else v, c is not None
+        )
         given = zip(grads, (u, weight, centre, c, v), strict=True)
         return tuple(None if tensor is None else each for each, tensor in given)
 
