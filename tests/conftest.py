@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -7,6 +8,9 @@ from torchcaps._native import kernels, use_instruction_set
 from torchcaps._native.library import INSTRUCTION_SETS
 from torchcaps.models import registry
 from torchcaps.nn.routing import registry as routings
+
+# torch's compilers and exporters keep millions of objects, which each full collection visits.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +38,7 @@ def each_build(request):
     """Runs a test on each build of the kernels, with every fresh buffer full of NaN."""
     assert kernels.missing is None, kernels.missing
     if request.param not in kernels.usable:
-        pytest.skip(f"this processor has no {request.param}")
+        pytest.skip(f"{request.param} was not built, or this processor lacks it")
     # The deterministic mode makes torch.empty fill its result with NaN.
     torch._C._set_deterministic_algorithms(True)
     with use_instruction_set(request.param, poison=True):
