@@ -234,11 +234,10 @@ def routings() -> str:
             f"`{name.rpartition('=')[2]}`",
             _with_interval(result),
             *(f"{result[key]:.0%}" for key in keys),
-            f"{result['seconds']:.0f} s",
         ]
         for name, result in results.items()
     ]
-    headings = ["validation accuracy", "both, side by side", "both, one above", "evidence", "time"]
+    headings = ["validation accuracy", "both, side by side", "both, one above", "evidence"]
     return captioned(figures.table(["routing", *headings], rows), results)
 
 
