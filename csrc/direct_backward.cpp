@@ -3,11 +3,9 @@
 
 namespace {
 
-constexpr Index STRIP = 24;
-
 template <class T>
 struct Backward : Direct {
-  static constexpr Index P = PER_WORD<T>;
+  static constexpr Index P = PER_WORD<T>, STRIP = STRIP_ROWS<T>;
   Gradients<T> t;
   // The weights' gradient sums over rows, so its words pair the same position of two images.
   Index images = round_up(block_images(4), P), pair_rows = images / P * positions();
@@ -180,8 +178,8 @@ struct Backward : Direct {
           for (Index p = 0; p < layout.count(); p++) {
             Index vectors = layout.width_of(p);
             Vec *to = sums + sums_layout.start(p), *bias = to + patch * vectors;
-            multiply<T>({input, elements, starts, layout.depth}, 0, patch, panels + layout.start(p),
-                        vectors, {to, vectors, add});
+            multiply<T>({input, elements, starts, layout.depth, true}, 0, patch,
+                        panels + layout.start(p), vectors, {to, vectors, add});
             for (Index v = 0; v < vectors; v++)
               bias[v] = bias_sums[p * layout.width + v] + (add ? bias[v] : Vec{});
           }

@@ -3,8 +3,6 @@
 
 namespace {
 
-constexpr Index STRIP = 24;  // Rows that are multiplied before they are written out.
-
 // The padding of `to` is already zero, and stays so.
 template <class From, class To>
 void copy_padded(const Direct& c, const From* x, Index group, Index first, Index images, To* to) {
@@ -110,6 +108,7 @@ void write_strip(Activation activation, const Vec* sums, const Vec* bias, Index 
 
 template <class T>
 void direct_forward(const Convolution& shape, Forward<T> t) {
+  constexpr Index STRIP = STRIP_ROWS<T>;
   const Direct c{shape};
   if (c.batch * c.positions() <= 48 && c.patch * c.outputs >= 1 << 16) return few_rows(c, t);
 

@@ -1,41 +1,16 @@
 // The matrix product under every convolution, for float32 and bfloat16 alike.
-//
-// Operands are made of 32-bit words: one float, or two bfloat16 that are neighbours in the sum. The
-// left operand is read in place, a word at a time, through a table of offsets; so a convolution's
-// patches are never built. The right operand is a packed panel [depth][vectors]. Sums are float32.
 #pragma once
 
-#include "simd.h"
+#include "matrix_unit.h"
 
-template <class T>
-constexpr Index PER_WORD = 4 / sizeof(T);
-
-constexpr Index MOST_VECTORS = LANES == 16 ? 4 : 2;  // The widest panel that fits the registers.
 constexpr Index MOST_ROWS = 8;
 
-// A vector of words from PER_WORD<T> vectors of values.
 template <class T>
-INLINE Vec pack(const Vec* values) {
-  if constexpr (PER_WORD<T> == 1) {
-    return values[0];
-  } else {
-#if defined(__AVX512BF16__)
-    const Bits lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(values[1], values[0]);
-    return (Vec)_mm512_permutexvar_epi16((__m512i)(lane | (lane + 16) << 16), halves);
-#else
-    return (Vec)(round_to_bf16(values[0]) >> 16 | round_to_bf16(values[1]));
-#endif
-  }
-}
+constexpr bool ON_MATRIX_UNIT = HAS_MATRIX_UNIT && PER_WORD<T> == 2;
 
-// The same from value(0), …, value(PER_WORD<T> − 1).
-template <class T, class Value>
-INLINE Vec pack_each(Value value) {
-  Vec values[PER_WORD<T>];
-  UNROLL for (Index p = 0; p < PER_WORD<T>; p++) values[p] = value(p);
-  return pack<T>(values);
-}
+// Rows that are best multiplied together before they are written out.
+template <class T>
+constexpr Index STRIP_ROWS = ON_MATRIX_UNIT<T> ? 32 : 24;
 
 template <class T>
 INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
@@ -49,26 +24,6 @@ INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
     return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000);
 #endif
   }
-}
-
-// Word k of row r lies at base + rows[r] + steps[k]; both tables are in bytes.
-struct Left {
-  const void* base;
-  const Index *rows, *steps;
-  Index depth;  // At least 1.
-};
-
-struct Result {
-  Vec* data;
-  Index stride;
-  bool add = false;
-};
-
-// Hides a pointer's value, or the compiler works out every address ahead and spills them.
-template <class T>
-INLINE T* opaque(T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
 }
 
 template <class T, int Rows, int Vectors>
@@ -131,6 +86,8 @@ void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, R
 template <class T>
 void multiply(const Left& left, Index begin, Index end, const Vec* panel, Index vectors,
               Result result, const void* ahead = nullptr) {
+  if constexpr (ON_MATRIX_UNIT<T>)
+    return multiply_on_matrix_unit(left, begin, end, panel, vectors, result, ahead);
   if constexpr (MOST_VECTORS == 4) {
     if (vectors == 4) return multiply_rows<T, 4>(left, begin, end, panel, result, ahead);
     if (vectors == 3) return multiply_rows<T, 3>(left, begin, end, panel, result, ahead);
@@ -138,17 +95,3 @@ void multiply(const Left& left, Index begin, Index end, const Vec* panel, Index 
   if (vectors == 2) return multiply_rows<T, 2>(left, begin, end, panel, result, ahead);
   multiply_rows<T, 1>(left, begin, end, panel, result, ahead);
 }
-
-// A right operand of any width, stored as panels.
-struct Panels {
-  static constexpr Index width = MOST_VECTORS;
-  Index vectors, depth;
-
-  Index count() const { return ceil_div(vectors, width); }
-  Index size() const { return vectors * depth; }
-  Index start(Index panel) const { return panel * width * depth; }
-  Index width_of(Index panel) const { return std::min(width, vectors - panel * width); }
-  // Vector v of step k lies at first(v) + k · stride(v).
-  Index first(Index v) const { return start(v / width) + v % width; }
-  Index stride(Index v) const { return width_of(v / width); }
-};

@@ -4,6 +4,12 @@
 
 #include <vector>
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace {
 
 // libtorch's C interface to its own thread pool. Linking a second OpenMP would crash on macOS.
@@ -66,6 +72,18 @@ struct Arena {
 
 thread_local Arena arena;
 
+// Linux lets a process use AMX only once it has asked, as torch's own convolutions do.
+[[maybe_unused]] bool may_use_matrix_unit() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned AMX_BF16 = 1 << 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d & AMX_BF16 &&
+         syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 Scratch::Scratch() : mark_(arena.height) {}
@@ -110,8 +128,8 @@ EXPORT int poison(Index enabled) {
   return 0;
 }
 
-// The best build that this processor runs: 0 baseline, 1 AVX2, 2 AVX-512, 3 AVX-512 with bfloat16.
-// Only the baseline build is asked, as the others may not run at all.
+// The best build that this processor runs: 0 baseline, 1 AVX2, 2 AVX-512, 3 AVX-512 with bfloat16,
+// 4 AMX. Only the baseline build is asked, as the others may not run at all.
 EXPORT int instruction_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
@@ -119,7 +137,7 @@ EXPORT int instruction_level() {
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return 1;
 #if defined(__clang__) || __GNUC__ >= 10
-  if (__builtin_cpu_supports("avx512bf16")) return 3;
+  if (__builtin_cpu_supports("avx512bf16")) return may_use_matrix_unit() ? 4 : 3;
 #endif
   return 2;
 #else

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <new>
 
-#include "simd.h"
+#include "matrix_unit.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -48,6 +48,7 @@ void parallel(Index items, Work work) {
       std::min(items, thread_count()),
       [](Index, Index, void* context) {
         Job& job = *static_cast<Job*>(context);
+        MatrixUnit unit;
         try {
           for (Index item; (item = job.next++) < job.items;) {
             Scratch scratch;

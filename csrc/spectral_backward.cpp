@@ -155,8 +155,9 @@ struct Pass : Spectral<T> {
                 *steps = multiples(scratch, layout.depth, CHUNK * 4);
     for (Index chunk = 0; chunk < chunks; chunk++) {
       Index count = std::min(CHUNK, outputs - chunk * CHUNK);
-      multiply_bins({by_output + chunk * bins * by_output_stride, row_offsets, steps, layout.depth},
-                    by_output_stride, count, spectra, stride, sums);
+      multiply_bins(
+          {by_output + chunk * bins * by_output_stride, row_offsets, steps, layout.depth, true},
+          by_output_stride, count, spectra, stride, sums);
       for (Index item = 0; item < count * span; item++) {
         Index n = item / span, at = channel + item % span * LANES;
         for (Index phase = 0; phase < phases; phase++) {

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 # In the order of `instruction_level` in csrc/runtime.cpp.
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16")
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16", "amx")
 
 
 @dataclass

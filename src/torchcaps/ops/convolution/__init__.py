@@ -7,9 +7,7 @@ from torchcaps._native import kernels
 from torchcaps.ops.backends import Backend, cpu_accepts
 from torchcaps.ops.convolution import cpu, reference
 from torchcaps.ops.convolution.reference import Activation, Padding
-from torchcaps.ops.precision import cpu_supports, product_dtype
-
-_HAS_MATRIX_UNIT = cpu_supports("amx_tile")
+from torchcaps.ops.precision import product_dtype
 
 
 def convolve(
@@ -29,14 +27,8 @@ def convolve(
     """
     x = x.to(product_dtype(x))
     fits = len(stride) <= 2 and x.numel() > 0 and cpu_accepts(backend, x, weight, bias)
-    if fits and (backend == "cpu" or not _torch_is_faster(x, groups)):
+    # Beside the baseline build, torch reaches more of the hardware, such as Arm's matrix units.
+    if fits and (backend == "cpu" or kernels.instruction_set != "baseline"):
         return cpu.convolve(x, weight, bias, stride, padding, groups, activation)
     weight, bias = weight.to(x.dtype), bias.to(x.dtype)
     return reference.convolve(x, weight, bias, stride, padding, groups, activation)
-
-
-def _torch_is_faster(x: Tensor, groups: int) -> bool:
-    """Where torch reaches hardware that the kernels do not: Intel's AMX and Arm's matrix units."""
-    if kernels.instruction_set == "baseline":
-        return True
-    return _HAS_MATRIX_UNIT and x.dtype == torch.bfloat16 and groups == 1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcaps._native import Buffer, call, new
+from torchcaps._native import Buffer, call, kernels, new
 from torchcaps.ops.convolution.plan import Plan, cheapest_tile, tile_sizes
 from torchcaps.ops.convolution.reference import Activation, Padding
 from torchcaps.ops.custom import operator, refuse_second_derivatives
@@ -65,8 +65,15 @@ def _output_size(
     )
 
 
+def _plan(x: Tensor, weight: Tensor, settings: list[int]) -> Plan:
+    on_matrix_unit = x.dtype == torch.bfloat16 and kernels.instruction_set == "amx"
+    return _plan_for(x.shape, weight.shape, tuple(settings), on_matrix_unit)
+
+
 @functools.lru_cache(maxsize=256)
-def _plan(x: torch.Size, weight: torch.Size, settings: tuple[int, ...]) -> Plan:
+def _plan_for(
+    x: torch.Size, weight: torch.Size, settings: tuple[int, ...], on_matrix_unit: bool
+) -> Plan:
     stride_h, stride_w, top, _, left, _, groups, activation, tile_h, tile_w = settings
     (B, H, W, _), (channels, inputs, kernel_h, kernel_w) = x, weight
     size = _output_size(x, weight, settings)
@@ -78,7 +85,7 @@ def _plan(x: torch.Size, weight: torch.Size, settings: tuple[int, ...]) -> Plan:
     if not valid:
         raise ValueError(f"cannot convolve {[*x]} with {[*weight]} by {[*settings]}")
     plan = Plan(*counts, top, left, *size, activation)
-    tile_h, tile_w = cheapest_tile(plan) if tile_h < 0 else (tile_h, tile_w)
+    tile_h, tile_w = cheapest_tile(plan, on_matrix_unit) if tile_h < 0 else (tile_h, tile_w)
     return plan._replace(tile_h=tile_h, tile_w=tile_w)
 
 
@@ -101,7 +108,7 @@ def _forward_outputs(x: Tensor, weight: Tensor, bias: Tensor, settings: list[int
 
 @operator("convolution_forward", _forward_outputs)
 def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, settings: list[int]) -> None:
-    plan = _plan(x.shape, weight.shape, tuple(settings))
+    plan = _plan(x, weight, settings)
     x_shape, weight_shape, bias_shape, y_shape = _shapes(plan)
     call(
         "convolution_forward",
@@ -135,7 +142,7 @@ def _backward(
     for_x: bool,
 ) -> None:
     grad_x, grad_weight, grad_bias = results
-    plan = _plan(x.shape, weight.shape, tuple(settings))
+    plan = _plan(x, weight, settings)
     if plan.activation and y is None:
         raise ValueError("y: expected the output, which an activation's gradient needs")
     x_shape, weight_shape, bias_shape, y_shape = _shapes(plan)

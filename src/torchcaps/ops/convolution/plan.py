@@ -9,6 +9,8 @@ LARGEST_TILE = 16  # As in csrc/fourier.h.
 # as multiplying it with this many rows, and transforming one input or output as this many channels.
 _WEIGHT_TRANSFORM_ROWS = 40
 _MAP_TRANSFORM_CHANNELS = 40
+# A matrix unit speeds up only the products, so there the spectral form must save this much more.
+_MATRIX_UNIT_HANDICAP = 3
 
 
 class Plan(NamedTuple):
@@ -39,11 +41,12 @@ def tile_sizes(kernel: int, stride: int) -> range:
     return range(taps + taps % 2, LARGEST_TILE + 1, 2) if kernel >= stride else range(0)
 
 
-def cheapest_tile(plan: Plan) -> tuple[int, int]:
+def cheapest_tile(plan: Plan, on_matrix_unit: bool = False) -> tuple[int, int]:
     """The spectral form's best transform sizes, or (0, 0) where the direct form is faster."""
     best = 0, 0
     least = plan.batch * plan.out_h * plan.out_w * plan.kernel_h * plan.kernel_w
     least *= plan.inputs * plan.outputs
+    least //= _MATRIX_UNIT_HANDICAP if on_matrix_unit else 1
     if plan.groups == 1:
         heights = tile_sizes(plan.kernel_h, plan.stride_h)
         for tile in itertools.product(heights, tile_sizes(plan.kernel_w, plan.stride_w)):
