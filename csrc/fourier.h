@@ -10,6 +10,8 @@
 #include "product.h"
 
 constexpr Index LARGEST_TILE = 16;
+// Bins are too many streams for the processor to follow, so each is fetched this far ahead.
+constexpr Index SOON = 128 / sizeof(Vec);
 enum class Role { INPUT, WEIGHT, OUTPUT };
 
 // Transforms `count` lines of a tile in place; `along` and `across` are strides within it.
@@ -54,6 +56,7 @@ struct Fourier {
                                                  Index gap = 1) const {
     const float scale = this->scale;
     auto emit = [&](auto value) ALWAYS_INLINE {
+      prefetch(to + SOON);
       *to = pack_each<T>(value);
       to += stride;
     };
@@ -93,6 +96,7 @@ struct Fourier {
     const float scale = this->scale;
     auto complex = [&](Vec& a, Vec& b) ALWAYS_INLINE {
       Vec first = from[0], second = from[stride], third = from[2 * stride];
+      UNROLL for (int n = 0; n < 3; n++) prefetch(from + n * stride + SOON);
       from += 3 * stride;
       a = role == Role::INPUT ? first - second : first + third;
       b = role == Role::INPUT ? third - first - second : second + third;

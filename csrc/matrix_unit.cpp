@@ -15,6 +15,15 @@ struct Block {
   Index stride;  // In bytes.
 };
 
+// Spreads the fetching of both upcoming operands over the steps of a product.
+struct Fetcher {
+  const char* from[2];
+  Index bytes[2];  // For each step.
+  INLINE void step() {
+    UNROLL for (int n = 0; n < 2; n++) prefetch(from[n], bytes[n]), from[n] += bytes[n];
+  }
+};
+
 INLINE bool evenly_spaced(const Index* offsets, Index count, Index gap) {
   const __m512i even =
       _mm512_mullo_epi64(_mm512_set_epi64(7, 6, 5, 4, 3, 2, 1, 0), _mm512_set1_epi64(gap)) +
@@ -62,7 +71,7 @@ INLINE Block left_block(const Left& left, Index row, Index rows, Index k, Vec* s
 // Tiles 0 to 3 are the sums, 4 and 5 the left operand, and 6 and 7 the right.
 template <bool Tall, bool Wide>
 void multiply_blocks(const Block (*left)[2], const Vec* const* right, Index blocks, Index vectors,
-                     Index v, Result result, const char* ahead) {
+                     Index v, Result result, Fetcher& fetcher) {
   const Index stride = result.stride * sizeof(Vec), right_stride = vectors * sizeof(Vec);
   Vec *upper = result.data + v, *lower = upper + SIDE * result.stride;
   fence();
@@ -86,7 +95,7 @@ void multiply_blocks(const Block (*left)[2], const Vec* const* right, Index bloc
     if (Tall) _tile_loadd(5, left[b][1].data, left[b][1].stride);
     if (Tall) _tile_dpbf16ps(2, 5, 6);
     if (Tall && Wide) _tile_dpbf16ps(3, 5, 7);
-    if (ahead) prefetch(ahead + b * 2 * SIDE * SIDE * 4, 2 * SIDE * SIDE * 4);
+    fetcher.step();
   }
   _tile_stored(0, upper, stride);
   if (Wide) _tile_stored(1, upper + 1, stride);
@@ -98,12 +107,11 @@ void multiply_blocks(const Block (*left)[2], const Vec* const* right, Index bloc
 // Up to two tiles of rows. The result must have room for whole tiles.
 template <bool Tall>
 void multiply_strip(const Left& left, Index row, Index rows, const Vec* panel,
-                    const Vec* last_words, Index vectors, Result result, const char* ahead) {
+                    const Vec* last_words, Index vectors, Result result, Fetcher& fetcher) {
   Vec spare[MOST_BLOCKS][2][SIDE];
   Block blocks[MOST_BLOCKS][2];
   const Vec* right[MOST_BLOCKS];
   for (Index k = 0; k < left.depth; result.add = true) {
-    const char* next = ahead ? ahead + k * 2 * SIDE * 4 : nullptr;
     Index count = 0;
     for (; count < MOST_BLOCKS && k < left.depth; count++, k += SIDE) {
       for (Index half = 0; half <= Tall; half++)
@@ -112,9 +120,9 @@ void multiply_strip(const Left& left, Index row, Index rows, const Vec* panel,
       right[count] = k + SIDE <= left.depth ? panel + k * vectors : last_words;
     }
     for (Index v = 0; v < vectors; v += 2)
-      (v + 1 < vectors ? multiply_blocks<Tall, true>
-                       : multiply_blocks<Tall, false>)(blocks, right, count, vectors, v, result,
-                                                       v ? nullptr : next);
+      (v + 1 < vectors
+           ? multiply_blocks<Tall, true>
+           : multiply_blocks<Tall, false>)(blocks, right, count, vectors, v, result, fetcher);
   }
 }
 
@@ -132,21 +140,25 @@ MatrixUnit::MatrixUnit() {
 MatrixUnit::~MatrixUnit() { _tile_release(); }
 
 void multiply_on_matrix_unit(const Left& left, Index begin, Index end, const Vec* panel,
-                             Index vectors, Result result, const void* ahead) {
+                             Index vectors, Result result, Upcoming ahead) {
   // What follows the panel may be NaN, which zeros on the left would not cancel.
   Vec last_words[SIDE * MOST_VECTORS], last_rows[2 * SIDE * MOST_VECTORS];
   if (Index rest = left.depth % SIDE * vectors)
     for (Index i = 0; i < SIDE * vectors; i++)
       *opaque(last_words + i) = i < rest ? panel[left.depth * vectors - rest + i] : Vec{};
+  const Index steps =
+      ceil_div(end - begin, 2 * SIDE) * ceil_div(left.depth, SIDE) * ceil_div(vectors, 2);
+  Fetcher fetcher{{(const char*)ahead.left, (const char*)ahead.panel},
+                  {ahead.left ? ceil_div((end - begin) * left.depth * 4, steps) : 0,
+                   ahead.panel ? ceil_div(left.depth * vectors * sizeof(Vec), steps) : 0}};
   for (Index row = begin; row < end; row += 2 * SIDE) {
     const Index rows = std::min(2 * SIDE, end - row);
-    const char* next = ahead ? (const char*)ahead + (row - begin) * left.depth * 4 : nullptr;
     Vec* to = result.data + (row - begin) * result.stride;
     (rows > SIDE ? multiply_strip<true>
                  : multiply_strip<false>)(left, row, rows, panel, last_words, vectors,
                                           rows % SIDE ? Result{last_rows, vectors}
                                                       : Result{to, result.stride, result.add},
-                                          next);
+                                          fetcher);
     for (Index r = 0; rows % SIDE && r < rows; r++, to += result.stride)
       for (Index v = 0; v < vectors; v++)
         to[v] = last_rows[r * vectors + v] + (result.add ? to[v] : Vec{});

@@ -21,4 +21,4 @@ struct MatrixUnit {
 
 // As `multiply` in product.h.
 void multiply_on_matrix_unit(const Left& left, Index begin, Index end, const Vec* panel,
-                             Index vectors, Result result, const void* ahead);
+                             Index vectors, Result result, Upcoming ahead);

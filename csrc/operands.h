@@ -50,6 +50,11 @@ struct Result {
   bool add = false;
 };
 
+// The next product's operands, if they are dense blocks as large as this one's, to fetch meanwhile.
+struct Upcoming {
+  const void *left = nullptr, *panel = nullptr;
+};
+
 // Hides a pointer's value, or the compiler works out every address ahead and spills them.
 template <class T>
 INLINE T* opaque(T* pointer) {

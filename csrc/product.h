@@ -29,7 +29,7 @@ INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 template <class T, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tile(const Left& left, const Index* offsets,
                                              const Vec* panel, const Result& result, Vec* out,
-                                             const char* ahead) {
+                                             const char* next_left, const char* next_panel) {
   const char* rows[Rows];
   Vec sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; r++) {
@@ -43,14 +43,14 @@ __attribute__((noinline)) void multiply_tile(const Left& left, const Index* offs
   do {
     Vec right[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) right[v] = panel[v];
-    prefetch(ahead);
+    prefetch(next_left), prefetch(next_panel);
     UNROLL for (int r = 0; r < Rows; r++) {
       uint32_t word;
       std::memcpy(&word, rows[r] + *step, 4);
       UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] =
           multiply_add<T>(sums[r][v], (Vec)(word + Bits{}), right[v]);
     }
-    panel += Vectors, ahead += 4 * Rows;
+    panel += Vectors, next_left += 4 * Rows, next_panel += sizeof(Vec);
   } while (++step < end);
   const Index stride = result.stride;
   row = opaque(out);
@@ -65,12 +65,17 @@ __attribute__((noinline)) void multiply_tile(const Left& left, const Index* offs
 
 template <class T, int Vectors>
 void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, Result result,
-                   const void* ahead) {
+                   Upcoming ahead) {
   constexpr int Rows = Vectors == 1 || (LANES == 16 && Vectors < 4) ? MOST_ROWS : 6;
   auto tile = [&](auto kernel, Index r) {
-    const char* next =
-        ahead ? (const char*)ahead + (r - begin) * left.depth * 4 : (const char*)panel;
-    kernel(left, left.rows + r, panel, result, result.data + (r - begin) * result.stride, next);
+    // Each of the first tiles fetches one of the next panel's `Vectors` parts.
+    const Index part = (r - begin) / Rows;
+    const void* next_left =
+        ahead.left ? (const float*)ahead.left + (r - begin) * left.depth : (const void*)panel;
+    const Vec* next_panel =
+        ahead.panel && part < Vectors ? (const Vec*)ahead.panel + part * left.depth : panel;
+    kernel(left, left.rows + r, panel, result, result.data + (r - begin) * result.stride,
+           (const char*)next_left, (const char*)next_panel);
   };
   Index r = begin;
   // A tile of two rows has too few sums to hide their latency, so eight rows are two fours.
@@ -81,11 +86,10 @@ void multiply_rows(const Left& left, Index begin, Index end, const Vec* panel, R
   if (r < end) tile(multiply_tile<T, 1, Vectors>, r);
 }
 
-// result[r − begin][v] = Σ_k left(r, k) · panel[k][v] for rows begin … end − 1. If the next call's
-// left operand is one dense block of the same size, passing it as `ahead` fetches it meanwhile.
+// result[r − begin][v] = Σ_k left(r, k) · panel[k][v] for rows begin … end − 1.
 template <class T>
 void multiply(const Left& left, Index begin, Index end, const Vec* panel, Index vectors,
-              Result result, const void* ahead = nullptr) {
+              Result result, Upcoming ahead = {}) {
   if constexpr (ON_MATRIX_UNIT<T>)
     return multiply_on_matrix_unit(left, begin, end, panel, vectors, result, ahead);
   if constexpr (MOST_VECTORS == 4) {

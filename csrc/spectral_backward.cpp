@@ -70,10 +70,10 @@ struct Pass : Spectral<T> {
     for (Index bin = 0; bin < bins; bin++) {
       const Vec* next = (const Vec*)left.base + left_stride;
       for (Index p = 0; p < layout.count(); p++) {
-        // The first panel's product fetches the next bin's left operand, and the second its right.
-        const Vec* ahead = p == 0 ? next : right + (bin + 1) * right_stride;
-        multiply<T>(left, 0, rows, right + bin * right_stride + layout.start(p), layout.width_of(p),
-                    {sums + bin * sums_stride + p * layout.width, columns}, ahead);
+        const Vec* panel = right + bin * right_stride + layout.start(p);
+        multiply<T>(left, 0, rows, panel, layout.width_of(p),
+                    {sums + bin * sums_stride + p * layout.width, columns},
+                    {p ? nullptr : next, panel + right_stride});
       }
       left.base = next;
     }

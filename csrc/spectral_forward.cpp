@@ -91,7 +91,7 @@ struct Pass : Spectral<T> {
             const Vec* left = spectra + (chunk * bins + bin) * input_stride;
             multiply<T>({left, row_offsets, steps, depth}, 0, rows, panels + bin * panel_stride,
                         vectors, {sums + bin * sums_stride, vectors, chunk > 0},
-                        left + input_stride);
+                        {left + input_stride, panels + (bin + 1) * panel_stride});
           }
         }
         for (Index row = 0; row < rows; row++)
