@@ -74,8 +74,13 @@ class Classifier(nn.Module):
         """Runs the model and also returns its couplings and the features behind its scores."""
         with record_couplings(self) as couplings:
             out = self(images)
-        features = next(each for each in (out.capsules, out.logits, out.scores) if each is not None)
-        return Trace(out, features, tuple(each.values for each in couplings))
+        return Trace(out, _richest(out), tuple(each.values for each in couplings))
+
+    def _traced_features(self, images: Tensor) -> Tensor:
+        """Those of `trace`, without its cost of recording couplings where they are in the output."""
+        if type(self).trace is Classifier.trace:
+            return _richest(self(images))
+        return self.trace(images).features
 
     def decode(self, capsules: Tensor, classes: Tensor | None = None) -> Tensor:
         """Pictures from capsules [B, J, D]: from each given class's capsule, else the longest."""
@@ -243,3 +248,7 @@ class CapsuleClassifier(Classifier):
             reconstruction_weight=for_each_image(self._reconstruction_weight, out.scores),
             absent_weight=for_each_image(self._absent_weight, out.scores),
         )
+
+
+def _richest(out: Output) -> Tensor:
+    return next(each for each in (out.capsules, out.logits, out.scores) if each is not None)

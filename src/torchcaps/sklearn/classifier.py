@@ -240,7 +240,7 @@ class CapsNetClassifier(
             if out.capsules is not None:
                 return out.capsules
             with evaluating(self.model_):
-                return self.model_.trace(images).features
+                return self.model_._traced_features(images)
 
         return self._outputs(rows, features).flatten(1).numpy()
 
