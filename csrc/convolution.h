@@ -57,6 +57,8 @@ struct Gradients {
 };
 
 template <class T>
+void few_rows_forward(const Convolution&, Forward<T>);
+template <class T>
 void direct_forward(const Convolution&, Forward<T>);
 template <class T>
 void direct_backward(const Convolution&, Gradients<T>);

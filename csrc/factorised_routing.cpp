@@ -30,17 +30,6 @@ INLINE void add_products(Vec* out, const Vec* factors, Index stride, const Vec* 
   UNROLL for (int k = 0; k < Count; k++) out[k] = sums[k];
 }
 
-// to[n] = the sum of from[n]'s lanes.
-void sum_lanes(const Vec* from, Index count, float* to) {
-  for (Index start = 0; start < count; start += LANES) {
-    Vec block[LANES];
-    UNROLL for (Index n = 0; n < LANES; n++) block[n] = start + n < count ? from[start + n] : Vec{};
-    transpose_block(block);
-    UNROLL for (Index n = 1; n < LANES; n++) block[0] += block[n];
-    store(to + start, block[0], count - start);
-  }
-}
-
 // A vector of one sample's positions, all of one matrix.
 struct Positions {
   Index first, count;  // Where the first lies in [B,P,T], and how many lanes are filled.
@@ -91,7 +80,8 @@ struct Pooling : Size {
               add_products<1>(sums + j * K + k, factors + j, J, inputs + k, K, vectors);
           }
         }
-        sum_lanes(sums, J * K, totals + at);
+        for (Index n = 0; n < J * K; n += LANES)
+          store(totals + at + n, sum_lanes(sums + n, J * K - n), J * K - n);
       }
     });
   }

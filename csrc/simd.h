@@ -162,6 +162,19 @@ INLINE void transpose_block(Vec (&block)[LANES]) {
   }
 }
 
+// Lane n is the sum of from[n]'s lanes, for up to LANES vectors. Each round halves their number.
+INLINE Vec sum_lanes(const Vec* from, Index count) {
+  constexpr auto lanes = std::make_index_sequence<LANES>();
+  Vec block[LANES];
+  UNROLL for (Index n = 0; n < LANES; n++) block[n] = n < count ? from[n] : Vec{};
+  UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+    const Index half = LANES >> round;
+    UNROLL for (Index n = 0; n < half; n++) block[n] =
+        zip<0>(block[n], block[n + half], lanes) + zip<LANES / 2>(block[n], block[n + half], lanes);
+  }
+  return block[0];
+}
+
 // to[column][row] = from[row · stride + column] for up to LANES rows; other lanes become zero.
 template <class T>
 void rows_to_lanes(const T* from, Index stride, Index rows, Index columns, Vec* to) {

@@ -21,9 +21,9 @@ DIRECT_CASES = [
     ((801, 15, 1, 1), 15, (1, 1), (1, 1), NONE, 3, "tanh"),
     ((2, 5, 12, 13), 7, (2, 1), (3, 4), ((2, 0), (0, 3)), 1, "none"),
     ((3, 4, 50), 6, (5,), (2,), ((2, 1),), 2, "tanh"),
-    # Few rows and many weights, which swap the product's operands.
+    # Few rows and many weights, which take dot products.
     ((1, 33, 20, 20), 35, (9, 9), (2, 2), NONE, 1, "relu"),
-    ((1, 15, 3, 4), 57, (5, 3), (2, 2), ((1, 1), (0, 0)), 3, "tanh"),  # A single row.
+    ((1, 57, 3, 4), 57, (5, 3), (2, 2), ((1, 1), (0, 0)), 3, "tanh"),  # A single row.
     ((2, 64, 7, 7), 90, (7, 7), (1, 1), NONE, 2, "none"),
 ]
 # The same, with transform sizes in place of groups.
