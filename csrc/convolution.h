@@ -13,6 +13,7 @@ struct Convolution {
   Index kernel_h, kernel_w, stride_h, stride_w, top, left, out_h, out_w;
   Activation activation;
   Index tile_h, tile_w;  // The spectral form's transform sizes; 0 for the direct form.
+  Index by_rows;         // How the spectral form divides its work; see spectral.h.
 
   Index taps() const { return kernel_h * kernel_w; }
   Index positions() const { return out_h * out_w; }

@@ -3,8 +3,11 @@
 // Split by the remainders of row and column, a strided convolution is a sum of unstrided ones with
 // small kernels, one for each "phase". Tiles of those go through the Fourier transform, which
 // leaves one matrix product [rows × phases·inputs] · [phases·inputs × outputs] for each bin. A row
-// is one tile of one image. Transformed weights are made a slice at a time and never outlive the
-// call.
+// is one tile of one image.
+//
+// The work is divided in one of two ways. By channels, a large block of rows is transformed, and
+// then the weights a slice at a time. By rows, the weights are transformed whole, which they must
+// be few enough for, and then a strip of rows goes through every stage while it is in cache.
 #pragma once
 
 #include "convolution.h"

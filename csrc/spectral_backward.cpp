@@ -1,5 +1,5 @@
-// The spectral convolution's gradients. Each work item owns one or two vectors of input channels,
-// with their phases as the columns of both products, so threads share no sums.
+// The spectral convolution's gradients. A slice is a few vectors of input channels, whose phases
+// are the columns of both products.
 #include "spectral.h"
 
 namespace {
@@ -13,78 +13,82 @@ struct Pass : Spectral<T> {
   static constexpr Index STRIP = CHUNK;
   Gradients<T> t;
   Index chunks = ceil_div(outputs, CHUNK), out_words = chunks * CHUNK_WORDS;
-  Index block = this->block_rows(2 * bins * out_words * 4);
+  Index block = this->by_rows ? STRIP : this->block_rows(2 * bins * out_words * 4);
   // The bins of the output's gradient are the left operand of both products, in two layouts:
   // [strip of rows][bin][row][word of outputs] and [chunk of outputs][bin][word of rows][output].
   Index by_row_stride = spaced(STRIP * out_words / LANES),
         by_output_stride = spaced(block / P * CHUNK / LANES);
-  // A product of one column waits for its loads, so without phases two vectors go together.
-  Index vectors = ceil_div(inputs, LANES);
-  Index span = phases == 1 && vectors % 2 == 0 && vectors >= 2 * thread_count() ? 2 : 1;
+  Index vectors = ceil_div(inputs, LANES), span = slice_vectors(), slices = vectors / span;
   Index columns = span * phases, sums_stride = spaced(STRIP * columns);
+  Panels weight_layout{columns, out_words};
+  Index weight_stride = spaced(weight_layout.size());
 
-  void transform_gradient(Index first, Index rows, Vec* by_row, Vec* by_output) const {
+  // A product of one column waits for its loads, so without phases vectors go together.
+  Index slice_vectors() const {
+    if (phases > 1 || vectors % 2) return 1;
+    if (this->by_rows) return vectors % MOST_VECTORS ? 2 : MOST_VECTORS;
+    return vectors >= 2 * thread_count() ? 2 : 1;
+  }
+
+  // One chunk of outputs, in the layouts that are not null. With `by_output`, it is also added to
+  // the bias's gradient.
+  void transform_gradient(Index first, Index rows, Index chunk, Vec* by_row, Vec* by_output,
+                          Vec* bias_sums) const {
     constexpr Index VECTORS = CHUNK / LANES;
-    parallel(chunks, [&](Index chunk, Scratch& scratch) {
-      Tile* tiles = scratch.take<Tile>(P * VECTORS);
-      Vec* bias_sums = scratch.zeros<Vec>(VECTORS);
-      for (Index row = 0; row < rows; row += P) {
-        for (Index v = 0; v < VECTORS; v++) {
-          Index output = chunk * CHUNK + v * LANES;
-          for (Index p = 0; p < P; p++) {
-            auto at = this->place(first + row + p);
-            Index used_h =
-                row + p < rows && output < outputs ? std::min(this->step_h, this->out_h - at.y) : 0;
-            const Index start = this->output_at(at) + output, pixel = outputs,
-                        line = this->out_w * pixel, count = outputs - output;
-            const Index ahead = P * this->positions() * outputs;
-            fourier.analyse(tiles[v * P + p], used_h, std::min(this->step_w, this->out_w - at.x),
-                            [=, gradient = t.output](Index y, Index x) {
-                              gradient.fetch(start + y * line + x * pixel + ahead);
-                              return gradient.read(start + y * line + x * pixel, count);
-                            });
-            bias_sums[v] += tiles[v * P + p].at(0, 0);
-          }
-          Vec* to = by_output + chunk * bins * by_output_stride + row / P * VECTORS + v;
-          fourier.template expand<T, Role::OUTPUT>(tiles + v * P, to, by_output_stride);
+    Scratch scratch;
+    Tile* tiles = scratch.take<Tile>(P * VECTORS);
+    for (Index row = 0; row < rows; row += P) {
+      for (Index v = 0; v < VECTORS; v++) {
+        Index output = chunk * CHUNK + v * LANES;
+        for (Index p = 0; p < P; p++) {
+          auto at = this->place(first + row + p);
+          Index used_h =
+              row + p < rows && output < outputs ? std::min(this->step_h, this->out_h - at.y) : 0;
+          const Index start = this->output_at(at) + output, pixel = outputs,
+                      line = this->out_w * pixel, count = outputs - output;
+          const Index ahead = P * this->positions() * outputs;
+          fourier.analyse(tiles[v * P + p], used_h, std::min(this->step_w, this->out_w - at.x),
+                          [=, gradient = t.output](Index y, Index x) {
+                            gradient.fetch(start + y * line + x * pixel + ahead);
+                            return gradient.read(start + y * line + x * pixel, count);
+                          });
+          if (by_output) bias_sums[output / LANES] += tiles[v * P + p].at(0, 0);
         }
-        for (Index r = row; by_row && r < std::min(row + P, rows); r++) {
-          for (Index v = 0; v < VECTORS / P; v++) {
-            Vec* to = by_row + r / STRIP * bins * by_row_stride +
-                      (r % STRIP * out_words + chunk * CHUNK_WORDS) / LANES + v;
-            fourier.template expand<T, Role::OUTPUT>(tiles + v * P + r - row, to, by_row_stride,
-                                                     VECTORS);
-          }
+        if (!by_output) continue;
+        Vec* to = by_output + chunk * bins * by_output_stride + row / P * VECTORS + v;
+        fourier.template expand<T, Role::OUTPUT>(tiles + v * P, to, by_output_stride);
+      }
+      for (Index r = row; by_row && r < std::min(row + P, rows); r++) {
+        for (Index v = 0; v < VECTORS / P; v++) {
+          Vec* to = by_row + r / STRIP * bins * by_row_stride +
+                    (r % STRIP * out_words + chunk * CHUNK_WORDS) / LANES + v;
+          fourier.template expand<T, Role::OUTPUT>(tiles + v * P + r - row, to, by_row_stride,
+                                                   VECTORS);
         }
       }
-      for (Index v = 0, n = chunk * CHUNK; v < VECTORS && n < outputs; v++, n += LANES)
-        store(t.grad_bias + n, bias_sums[v] + (first ? load(t.grad_bias + n, outputs - n) : Vec{}),
-              outputs - n);
-    });
+    }
   }
 
   // For every bin, sums[row][column] = Σ_k left(row, k) · right[k][column].
   void multiply_bins(Left left, Index left_stride, Index rows, const Vec* right, Index right_stride,
-                     Vec* sums) const {
+                     Vec* sums, bool add) const {
     Panels layout{columns, left.depth};
     for (Index bin = 0; bin < bins; bin++) {
       const Vec* next = (const Vec*)left.base + left_stride;
       for (Index p = 0; p < layout.count(); p++) {
         const Vec* panel = right + bin * right_stride + layout.start(p);
         multiply<T>(left, 0, rows, panel, layout.width_of(p),
-                    {sums + bin * sums_stride + p * layout.width, columns},
+                    {sums + bin * sums_stride + p * layout.width, columns, add},
                     {p ? nullptr : next, panel + right_stride});
       }
       left.base = next;
     }
   }
 
-  void input_gradient(Index first, Index rows, Index channel, const Vec* by_row) const {
+  void transform_slice(Index slice, Vec* weights) const {
     Scratch scratch;
-    Panels layout{columns, out_words};
-    Index taps = this->taps(), stride = spaced(layout.size());
-    Vec *weights = scratch.take<Vec>(bins * stride), *sums = scratch.take<Vec>(bins * sums_stride),
-        *kernels = scratch.take<Vec>(P * taps);
+    const Index taps = this->taps(), channel = slice * span * LANES;
+    Vec* kernels = scratch.take<Vec>(P * taps);
     Tile* tiles = scratch.take<Tile>(P);
     for (Index word = 0; word < out_words; word++) {
       for (Index v = 0, at = channel; v < span; v++, at += LANES) {
@@ -94,24 +98,31 @@ struct Pass : Spectral<T> {
           rows_to_lanes(t.weight + (n * inputs + at) * taps, taps, n < outputs ? inputs - at : 0,
                         taps, kernels + p * taps);
         }
-        this->transform_weights(kernels, tiles, stride, [&](Index phase) {
+        this->transform_weights(kernels, tiles, weight_stride, [&](Index phase) {
           Index column = v * phases + phase;
-          return weights + layout.first(column) + word * layout.stride(column);
+          return weights + weight_layout.first(column) + word * weight_layout.stride(column);
         });
       }
     }
+  }
+
+  void input_gradient(Index first, Index rows, Index slice, const Vec* by_row,
+                      const Vec* weights) const {
+    Scratch scratch;
+    Vec* sums = scratch.take<Vec>(bins * sums_stride);
+    Tile* tiles = scratch.take<Tile>(1);
     const Index *row_offsets = multiples(scratch, STRIP, out_words * 4),
                 *steps = multiples(scratch, out_words, 4);
     for (Index start = 0; start < rows; start += STRIP) {
       Index count = std::min(STRIP, rows - start);
       multiply_bins({by_row + start / STRIP * bins * by_row_stride, row_offsets, steps, out_words},
-                    by_row_stride, count, weights, stride, sums);
+                    by_row_stride, count, weights, weight_stride, sums, false);
       for (Index row = 0; row < count; row++) {
         for (Index column = 0; column < columns; column++) {
           fourier.template synthesise<Role::INPUT>(sums + row * columns + column, sums_stride,
                                                    tiles[0], fourier.h);
-          write_input(first + start + row, column % phases, channel + column / phases * LANES,
-                      tiles[0]);
+          write_input(first + start + row, column % phases,
+                      (slice * span + column / phases) * LANES, tiles[0]);
         }
       }
     }
@@ -135,18 +146,21 @@ struct Pass : Spectral<T> {
     }
   }
 
-  void weight_gradient(Index first, Index rows, Index channel, const Vec* by_output) const {
+  // For each chunk of outputs, writes or adds the bins of the weights' gradient to sums(chunk), and
+  // then calls done(chunk).
+  template <class Sums, class Done>
+  void weight_gradient(Index first, Index rows, Index slice, const Vec* by_output, bool add,
+                       Sums sums, Done done) const {
     Scratch scratch;
     Panels layout{columns, ceil_div(rows, P)};
-    Index taps = this->taps(), stride = spaced(layout.size());
-    Vec *spectra = scratch.take<Vec>(bins * stride), *sums = scratch.take<Vec>(bins * sums_stride),
-        *kernel = scratch.take<Vec>(taps);
+    Index stride = spaced(layout.size());
+    Vec* spectra = scratch.take<Vec>(bins * stride);
     Tile* tiles = scratch.take<Tile>(P);
     for (Index word = 0; word < layout.depth; word++) {
       for (Index column = 0; column < columns; column++) {
         for (Index p = 0; p < P; p++)
           this->analyse_input(tiles[p], t.x, first + word * P + p, column % phases,
-                              channel + column / phases * LANES, P * this->image_size());
+                              (slice * span + column / phases) * LANES, P * this->image_size());
         fourier.template expand<T, Role::INPUT>(
             tiles, spectra + layout.first(column) + word * layout.stride(column), stride);
       }
@@ -154,27 +168,117 @@ struct Pass : Spectral<T> {
     const Index *row_offsets = multiples(scratch, CHUNK, 4),
                 *steps = multiples(scratch, layout.depth, CHUNK * 4);
     for (Index chunk = 0; chunk < chunks; chunk++) {
-      Index count = std::min(CHUNK, outputs - chunk * CHUNK);
       multiply_bins(
           {by_output + chunk * bins * by_output_stride, row_offsets, steps, layout.depth, true},
-          by_output_stride, count, spectra, stride, sums);
-      for (Index item = 0; item < count * span; item++) {
-        Index n = item / span, at = channel + item % span * LANES;
-        for (Index phase = 0; phase < phases; phase++) {
-          auto used = this->taps_of(phase);
-          fourier.template synthesise<Role::WEIGHT>(sums + item * phases + phase, sums_stride,
-                                                    tiles[0], used.rows);
-          for (Index y = 0; y < used.rows; y++)
-            for (Index x = 0; x < used.columns; x++) kernel[used.at(y, x)] = tiles[0].at(y, x);
-        }
-        float* to = t.grad_weight + ((chunk * CHUNK + n) * inputs + at) * taps;
-        prefetch(to + inputs * taps, LANES * taps);
-        if (first)
-          lanes_to_rows<true>(kernel, taps, to, taps, inputs - at);
-        else
-          lanes_to_rows(kernel, taps, to, taps, inputs - at);
-      }
+          by_output_stride, std::min(CHUNK, outputs - chunk * CHUNK), spectra, stride, sums(chunk),
+          add);
+      done(chunk);
     }
+  }
+
+  void write_weights(Index slice, Index chunk, const Vec* sums, bool add) const {
+    Scratch scratch;
+    const Index taps = this->taps();
+    Vec* kernel = scratch.take<Vec>(taps);
+    Tile& tile = *scratch.take<Tile>(1);
+    for (Index item = 0; item < std::min(CHUNK, outputs - chunk * CHUNK) * span; item++) {
+      Index n = item / span, at = (slice * span + item % span) * LANES;
+      for (Index phase = 0; phase < phases; phase++) {
+        auto used = this->taps_of(phase);
+        fourier.template synthesise<Role::WEIGHT>(sums + item * phases + phase, sums_stride, tile,
+                                                  used.rows);
+        for (Index y = 0; y < used.rows; y++)
+          for (Index x = 0; x < used.columns; x++) kernel[used.at(y, x)] = tile.at(y, x);
+      }
+      float* to = t.grad_weight + ((chunk * CHUNK + n) * inputs + at) * taps;
+      prefetch(to + inputs * taps, LANES * taps);
+      if (add)
+        lanes_to_rows<true>(kernel, taps, to, taps, inputs - at);
+      else
+        lanes_to_rows(kernel, taps, to, taps, inputs - at);
+    }
+  }
+
+  // Each work item owns a slice, so threads share no sums.
+  void run_by_channels(Vec* bias_sums) const {
+    Scratch shared;
+    Vec* by_row =
+        t.grad_x ? shared.take<Vec>(ceil_div(block, STRIP) * bins * by_row_stride) : nullptr;
+    Vec* by_output = shared.take<Vec>(chunks * bins * by_output_stride);
+    for (Index first = 0; first < this->all_rows; first += block) {
+      Index rows = std::min(block, this->all_rows - first);
+      parallel(chunks, [&](Index chunk, Scratch&) {
+        transform_gradient(first, rows, chunk, by_row, by_output, bias_sums);
+      });
+      parallel(t.grad_x ? slices : 0, [&](Index item, Scratch& scratch) {
+        // Neighbours may share cache lines of the input's gradient, so they do not run side by
+        // side.
+        const Index slice = item % 2 * ceil_div(slices, 2) + item / 2;
+        Vec* weights = scratch.take<Vec>(bins * weight_stride);
+        transform_slice(slice, weights);
+        input_gradient(first, rows, slice, by_row, weights);
+      });
+      parallel(slices, [&](Index slice, Scratch& scratch) {
+        Vec* sums = scratch.take<Vec>(bins * sums_stride);
+        weight_gradient(
+            first, rows, slice, by_output, false, [&](Index) { return sums; },
+            [&](Index chunk) { write_weights(slice, chunk, sums, first > 0); });
+      });
+    }
+  }
+
+  // Each work item owns whole images, as their tiles overlap.
+  void input_gradient_by_rows() const {
+    Scratch shared;
+    Vec* weights = shared.take<Vec>(slices * bins * weight_stride);
+    parallel(slices, [&](Index slice, Scratch&) {
+      transform_slice(slice, weights + slice * bins * weight_stride);
+    });
+    const Index parts = std::min(this->batch, 4 * thread_count()),
+                tiles = this->all_rows / this->batch;
+    parallel(parts, [&](Index part, Scratch& scratch) {
+      const Share images(this->batch, parts, part);
+      Vec* by_row = scratch.take<Vec>(bins * by_row_stride);
+      for (Index first = images.begin * tiles; first < images.end * tiles; first += STRIP) {
+        const Index rows = std::min(STRIP, images.end * tiles - first);
+        for (Index chunk = 0; chunk < chunks; chunk++)
+          transform_gradient(first, rows, chunk, by_row, nullptr, nullptr);
+        for (Index slice = 0; slice < slices; slice++)
+          input_gradient(first, rows, slice, by_row, weights + slice * bins * weight_stride);
+      }
+    });
+  }
+
+  // Each work item sums into bins of its own, [slice][chunk][bin], and then a bias.
+  void weight_gradient_by_rows(Vec* bias_sums) const {
+    const Index strips = ceil_div(this->all_rows, STRIP), parts = std::min(strips, thread_count());
+    const Index piece = bins * sums_stride, bias_at = slices * chunks * piece,
+                bias_vectors = chunks * CHUNK / LANES, size = bias_at + bias_vectors;
+    Scratch shared;
+    Vec* partial = shared.take<Vec>(parts * size);
+    parallel(parts, [&](Index part, Scratch& scratch) {
+      const Share share(strips, parts, part);
+      Vec *sums = partial + part * size,
+          *by_output = scratch.take<Vec>(chunks * bins * by_output_stride);
+      zero(sums, size);
+      for (Index first = share.begin * STRIP; first < share.end * STRIP; first += STRIP) {
+        const Index rows = std::min(STRIP, this->all_rows - first);
+        for (Index chunk = 0; chunk < chunks; chunk++)
+          transform_gradient(first, rows, chunk, nullptr, by_output, sums + bias_at);
+        for (Index slice = 0; slice < slices; slice++)
+          weight_gradient(
+              first, rows, slice, by_output, true,
+              [&](Index chunk) { return sums + (slice * chunks + chunk) * piece; }, [](Index) {});
+      }
+    });
+    parallel(slices * chunks, [&](Index item, Scratch&) {
+      Vec* sums = partial + item * piece;
+      for (Index part = 1; part < parts; part++)
+        for (Index n = 0; n < piece; n++) sums[n] += sums[part * size + n];
+      write_weights(item / chunks, item % chunks, sums, false);
+    });
+    for (Index n = 0; n < parts * bias_vectors; n++)
+      bias_sums[n % bias_vectors] += partial[n / bias_vectors * size + bias_at + n % bias_vectors];
   }
 
   void run() const {
@@ -184,23 +288,10 @@ struct Pass : Spectral<T> {
                        this->width;
     if (t.grad_x && !covered) zero(t.grad_x, this->batch * this->image_size());
     Scratch shared;
-    Vec* by_row =
-        t.grad_x ? shared.take<Vec>(ceil_div(block, STRIP) * bins * by_row_stride) : nullptr;
-    Vec* by_output = shared.take<Vec>(chunks * bins * by_output_stride);
-    for (Index first = 0; first < this->all_rows; first += block) {
-      Index rows = std::min(block, this->all_rows - first);
-      transform_gradient(first, rows, by_row, by_output);
-      Index items = vectors / span, half = ceil_div(items, 2);
-      // Neighbouring vectors may share cache lines of the input's gradient, so they do not run side
-      // by side.
-      auto channel = [&](Index item) { return (item % 2 * half + item / 2) * span * LANES; };
-      if (t.grad_x)
-        parallel(items,
-                 [&](Index item, Scratch&) { input_gradient(first, rows, channel(item), by_row); });
-      parallel(items, [&](Index item, Scratch&) {
-        weight_gradient(first, rows, item * span * LANES, by_output);
-      });
-    }
+    Vec* bias_sums = shared.zeros<Vec>(chunks * CHUNK / LANES);
+    if (this->by_rows && t.grad_x) input_gradient_by_rows();
+    this->by_rows ? weight_gradient_by_rows(bias_sums) : run_by_channels(bias_sums);
+    std::copy_n((const float*)bias_sums, outputs, t.grad_bias);
   }
 };
 

@@ -10,26 +10,16 @@ struct Pass : Spectral<T> {
   Forward<T> t;
   Index chunks = ceil_div(inputs, CHUNK), depth = phases * CHUNK_WORDS, row_vectors = depth / LANES;
 
-  // The input's bins, as [chunk][bin][row][phase][word].
-  void transform_input(Index first, Index rows, Vec* spectra, Index bin_stride) const {
-    constexpr Index ROWS = 4;
-    Index groups = ceil_div(rows, ROWS);
-    parallel(groups, [&](Index item, Scratch& scratch) {
-      Tile* tiles = scratch.take<Tile>(P);
-      for (Index chunk = 0; chunk < chunks; chunk++) {
-        for (Index row = item * ROWS; row < std::min(rows, (item + 1) * ROWS); row++) {
-          Vec* to = spectra + chunk * bins * bin_stride + row * row_vectors;
-          for (Index phase = 0; phase < phases; phase++) {
-            for (Index word = 0; word < CHUNK_WORDS; word += LANES, to++) {
-              for (Index p = 0; p < P; p++)
-                this->analyse_input(tiles[p], t.x, first + row, phase,
-                                    chunk * CHUNK + p * CHUNK_WORDS + word, CHUNK);
-              fourier.template expand<T, Role::INPUT>(tiles, to, bin_stride);
-            }
-          }
-        }
+  // The bins of one chunk of one row, as [bin][phase][word].
+  void transform_input(Index row, Index chunk, Tile* tiles, Vec* to, Index bin_stride) const {
+    for (Index phase = 0; phase < phases; phase++) {
+      for (Index word = 0; word < CHUNK_WORDS; word += LANES, to++) {
+        for (Index p = 0; p < P; p++)
+          this->analyse_input(tiles[p], t.x, row, phase, chunk * CHUNK + p * CHUNK_WORDS + word,
+                              CHUNK);
+        fourier.template expand<T, Role::INPUT>(tiles, to, bin_stride);
       }
-    });
+    }
   }
 
   // One chunk of inputs for `vectors` vectors of outputs, as a panel [phase][word][vectors] for
@@ -67,7 +57,47 @@ struct Pass : Spectral<T> {
         store(to + y * line + x * pixel, activate(activation, tile.at(y, x) + bias), count);
   }
 
-  void run() const {
+  void run_by_rows() const {
+    constexpr Index STRIP = STRIP_ROWS<T>;
+    const Panels layout{ceil_div(outputs, LANES), chunks * depth};
+    const Index weight_stride = S::spaced(layout.size()), row_size = chunks * row_vectors;
+    const Index input_stride = S::spaced(STRIP * row_size),
+                sums_stride = S::spaced(STRIP * layout.width);
+    Scratch shared;
+    Vec* weights = shared.take<Vec>(bins * weight_stride);
+    parallel(layout.count() * chunks, [&](Index item, Scratch& scratch) {
+      Index p = item / chunks, chunk = item % chunks, vectors = layout.width_of(p);
+      transform_chunk(chunk, p * layout.width * LANES, vectors, scratch.take<Vec>(P * this->taps()),
+                      scratch.take<Tile>(P), weights + layout.start(p) + chunk * depth * vectors,
+                      weight_stride);
+    });
+    const Index *row_offsets = multiples(shared, STRIP, layout.depth * 4),
+                *steps = multiples(shared, layout.depth, 4);
+    parallel(ceil_div(this->all_rows, STRIP), [&](Index strip, Scratch& scratch) {
+      const Index first = strip * STRIP, rows = std::min(STRIP, this->all_rows - first);
+      Vec *spectra = scratch.take<Vec>(bins * input_stride),
+          *sums = scratch.take<Vec>(bins * sums_stride);
+      Tile* tiles = scratch.take<Tile>(P);
+      for (Index n = 0; n < rows * chunks; n++)
+        transform_input(first + n / chunks, n % chunks, tiles, spectra + n * row_vectors,
+                        input_stride);
+      for (Index p = 0; p < layout.count(); p++) {
+        const Index vectors = layout.width_of(p);
+        for (Index bin = 0; bin < bins; bin++) {
+          const Vec* panel = weights + bin * weight_stride + layout.start(p);
+          multiply<T>({spectra + bin * input_stride, row_offsets, steps, layout.depth}, 0, rows,
+                      panel, vectors, {sums + bin * sums_stride, vectors},
+                      {nullptr, panel + weight_stride});
+        }
+        for (Index n = 0; n < rows * vectors; n++)
+          write_output(first + n / vectors, (p * layout.width + n % vectors) * LANES, sums + n,
+                       sums_stride, tiles[0]);
+      }
+    });
+  }
+
+  void run_by_channels() const {
+    constexpr Index ROWS = 4;  // Transformed by one work item.
     Index block = this->block_rows(bins * chunks * depth * 4),
           input_stride = S::spaced(block * row_vectors);
     Index out_vectors = ceil_div(outputs, LANES), width = out_vectors >= 2 * thread_count() ? 2 : 1;
@@ -77,7 +107,14 @@ struct Pass : Spectral<T> {
                 *steps = multiples(shared, depth, 4);
     for (Index first = 0; first < this->all_rows; first += block) {
       Index rows = std::min(block, this->all_rows - first);
-      transform_input(first, rows, spectra, input_stride);
+      parallel(ceil_div(rows, ROWS), [&](Index item, Scratch& scratch) {
+        Tile* tiles = scratch.take<Tile>(P);
+        for (Index chunk = 0; chunk < chunks; chunk++)
+          for (Index row = item * ROWS; row < std::min(rows, (item + 1) * ROWS); row++)
+            transform_input(first + row, chunk, tiles,
+                            spectra + chunk * bins * input_stride + row * row_vectors,
+                            input_stride);
+      });
       parallel(ceil_div(out_vectors, width), [&](Index item, Scratch& scratch) {
         Index output = item * width * LANES, vectors = std::min(width, out_vectors - item * width);
         Index panel_stride = S::spaced(depth * vectors), sums_stride = S::spaced(rows * vectors);
@@ -107,7 +144,8 @@ struct Pass : Spectral<T> {
 
 template <class T>
 void spectral_forward(const Convolution& shape, Forward<T> tensors) {
-  Pass<T>{{shape}, tensors}.run();
+  const Pass<T> pass{{shape}, tensors};
+  shape.by_rows ? pass.run_by_rows() : pass.run_by_channels();
 }
 
 template void spectral_forward(const Convolution&, Forward<float>);

@@ -7,7 +7,7 @@ import torch
 from support.kernels import TOLERANCE, assert_parity, relative_error, with_gradients
 
 from torchcaps.ops.convolution import convolve, cpu, reference
-from torchcaps.ops.convolution.plan import Plan, cheapest_tile, tile_sizes
+from torchcaps.ops.convolution.plan import Plan, cheapest_tile, goes_by_rows, tile_sizes
 
 NONE = (0, 0), (0, 0)
 DIRECT = 0, 0
@@ -36,6 +36,12 @@ SPECTRAL_CASES = [
     ((3, 61, 9, 10), 20, (3, 3), (1, 1), ((1, 1), (1, 1)), (6, 8), "none"),  # Pairs of vectors.
     ((3, 6, 45), 4, (11,), (1,), ((5, 5),), (2, 16), "none"),
 ]
+
+
+@pytest.fixture(params=[False, True], ids=["by channels", "by rows"])
+def each_division(request, monkeypatch):
+    monkeypatch.setattr(cpu, "goes_by_rows", lambda *_: request.param)
+    monkeypatch.setattr(cpu, "_plan_for", cpu._plan_for.__wrapped__)
 
 
 def check(shape, outputs, kernel, stride, padding, groups, activation, tile, dtype):
@@ -67,13 +73,13 @@ def test_the_direct_form_matches_the_reference(each_build, case, dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("case", SPECTRAL_CASES, ids=str)
-def test_the_spectral_form_matches_the_reference(each_build, case, dtype):
+def test_the_spectral_form_matches_the_reference(each_build, each_division, case, dtype):
     *sizes, tile, activation = case
     check(*sizes, 1, activation, tile, dtype)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_both_forms_match_on_random_shapes(each_build, set_threads, threads):
+def test_both_forms_match_on_random_shapes(each_build, each_division, set_threads, threads):
     set_threads(threads)
     draw = random.Random(threads)
     for _ in range(25):
@@ -89,7 +95,7 @@ def test_both_forms_match_on_random_shapes(each_build, set_threads, threads):
 
 
 @pytest.mark.parametrize("tile", [DIRECT, (10, 10)])
-def test_parameter_gradients_do_not_depend_on_the_inputs(each_build, tile):
+def test_parameter_gradients_do_not_depend_on_the_inputs(each_build, each_division, tile):
     x, weight, bias = torch.randn(3, 4, 20, 20), torch.randn(5, 4, 9, 9), torch.randn(5)
     fast = partial(cpu.convolve, stride=(2, 2), padding=NONE, tile=tile)
     alone = with_gradients(partial(fast, x), (weight, bias))[1:]
@@ -113,6 +119,12 @@ def test_primary_capsules_take_the_spectral_form_unless_the_batch_is_small(batch
     out = (side - 9) // 2 + 1
     plan = Plan(batch, side, side, 1, 256, 256, 9, 9, 2, 2, 0, 0, out, out, 0)
     assert cheapest_tile(plan) == (tile, tile)
+
+
+def test_a_small_kernel_takes_small_tiles_by_rows_unless_there_is_a_matrix_unit():
+    plan = Plan(128, 28, 28, 1, 64, 64, 3, 3, 1, 1, 1, 1, 28, 28, 0)
+    assert cheapest_tile(plan) == (6, 6) and goes_by_rows(plan, 6, 6)
+    assert cheapest_tile(plan, on_matrix_unit=True) == DIRECT
 
 
 def test_an_empty_batch_and_a_volume_work_on_the_cpu_back_end():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcaps._native import Buffer, call, kernels, new
-from torchcaps.ops.convolution.plan import Plan, cheapest_tile, tile_sizes
+from torchcaps.ops.convolution.plan import Plan, cheapest_tile, goes_by_rows, tile_sizes
 from torchcaps.ops.convolution.reference import Activation, Padding
 from torchcaps.ops.custom import operator, refuse_second_derivatives
 
@@ -86,7 +86,8 @@ def _plan_for(
         raise ValueError(f"cannot convolve {[*x]} with {[*weight]} by {[*settings]}")
     plan = Plan(*counts, top, left, *size, activation)
     tile_h, tile_w = cheapest_tile(plan, on_matrix_unit) if tile_h < 0 else (tile_h, tile_w)
-    return plan._replace(tile_h=tile_h, tile_w=tile_w)
+    by_rows = tile_h > 0 and goes_by_rows(plan, tile_h, tile_w)
+    return plan._replace(tile_h=tile_h, tile_w=tile_w, by_rows=by_rows)
 
 
 def _shapes(plan: Plan) -> tuple[tuple[int, ...], ...]:
