@@ -18,11 +18,12 @@ from torchcaps import capsule_loss, create_model, ops
 from torchcaps.export import export_onnx
 
 Step = Callable[[], object]
+PRODUCT_SIDE = 2048
 
 
 @dataclass(frozen=True)
 class Contender:
-    task: str  # "routing", "train" or "infer"
+    task: str  # "routing", "train", "infer" or "product"
     code: str  # "torchcaps", "textbook", "compiled" or "onnxruntime"
     model: str = "capsnet"
     routing: str = "dynamic"
@@ -52,6 +53,13 @@ def routing_step(c: Contender, batch: int, inputs: int) -> Step:
         )
 
     return step
+
+
+def product_step(c: Contender) -> Step:
+    matrix = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, device=c.device).to(
+        getattr(torch, c.precision)
+    )
+    return lambda: matrix @ matrix
 
 
 def onnx_step(c: Contender) -> Step:
@@ -128,6 +136,8 @@ def serve(c: Contender, turns: Iterable[str]) -> Iterator[dict[str, Any]]:
     torch.manual_seed(0)
     if c.task == "routing":
         step = routing_step(c, c.batch, c.inputs)
+    elif c.task == "product":
+        step = product_step(c)
     else:
         step = onnx_step(c) if c.code == "onnxruntime" else model_step(c)
     # The compiler's memory, and that of loading code, is not the layer's. Scratch memory is.

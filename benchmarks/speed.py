@@ -1,6 +1,6 @@
 """Times the routings, training steps and inference beside textbook PyTorch.
 
-    python benchmarks/speed.py [routing routings train heads infer onnx growth] [--device cuda]
+    python benchmarks/speed.py [routing routings train heads peak infer onnx growth] [--device cuda]
     python benchmarks/speed.py --release PYTHON    # beside another release, installed for PYTHON
 
 Prints Markdown. Each contender runs in its own process; run nothing else meanwhile.
@@ -20,7 +20,8 @@ from subprocess import PIPE, Popen
 from typing import Any
 
 import torch
-from contender import Contender
+from arithmetic import operations
+from contender import PRODUCT_SIDE, Contender, model_step
 from textbook import ROUTINGS
 
 from torchcaps.ops.precision import has_fast_bfloat16
@@ -145,6 +146,19 @@ def heads(base: Contender) -> Rows:
         yield title, precision, *times, *(ratio(other, ours) for other in others)
 
 
+def peak(base: Contender) -> Rows:
+    yield "training step", "precision", "GFLOP", "GFLOP/s", "matrix product, GFLOP/s", "share"
+    for precision in precisions(base.device):
+        steps = [replace(base, task="train", model=each, precision=precision) for each in NETWORKS]
+        fastest, *results = race([replace(steps[0], task="product"), *steps])
+        most = 2 * PRODUCT_SIDE**3 / fastest["ms"] / 1e6
+        for step, result in zip(steps, results, strict=True):
+            work = operations(model_step(step)) / 1e9
+            rate = 1e3 * work / result["ms"]
+            figures = (f"{figure:.0f}" for figure in (work, rate, most))
+            yield NETWORKS[step.model], precision, *figures, f"{rate / most:.0%}"
+
+
 def onnx(base: Contender) -> Rows:
     yield "one image", "onnxruntime, ms", "torchcaps, ms", "over onnxruntime"
     for model in (*NETWORKS, "ar-capsnet-small"):
@@ -195,7 +209,7 @@ def machine(device: str) -> str:
 def main() -> None:
     sections = {
         section.__name__: section
-        for section in (routing, routings, train, heads, infer, onnx, growth)
+        for section in (routing, routings, train, heads, peak, infer, onnx, growth)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

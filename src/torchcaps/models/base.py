@@ -77,7 +77,7 @@ class Classifier(nn.Module):
         return Trace(out, _richest(out), tuple(each.values for each in couplings))
 
     def _traced_features(self, images: Tensor) -> Tensor:
-        """Those of `trace`, without its cost of recording couplings where they are in the output."""
+        """Those of `trace`. Where the output holds them, no couplings are recorded."""
         if type(self).trace is Classifier.trace:
             return _richest(self(images))
         return self.trace(images).features
