@@ -3,7 +3,8 @@
     python benchmarks/backbone.py FOLDER [--backbone NAME]
 
 The command starts with an empty cache. The bare pass takes the same training and validation
-pictures, and is timed without reading them or loading the backbone. Run nothing else meanwhile.
+pictures in the same precision, and is timed without reading them or loading the backbone. Run
+nothing else meanwhile.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 
 from torchcaps import load
 from torchcaps.data import load_data
+from torchcaps.ops.precision import has_fast_bfloat16
 
 
 def main() -> None:
@@ -29,14 +31,16 @@ def main() -> None:
         environment = os.environ | {"TORCHCAPS_CACHE": f"{folder}/cache"}
         start = time.perf_counter()
         subprocess.run(
-            [sys.executable, "-m", "torchcaps", "train", *flags], env=environment, check=True
+            [sys.executable, "-m", "torchcaps", "train", "--device", "cpu", *flags],
+            env=environment,
+            check=True,
         )
         whole, encoder = time.perf_counter() - start, load(f"{folder}/run").encoder
     data, bare = load_data(given.data), 0.0
     for split in filter(None, (data.train, data.validation)):
         for images, _ in split.batches(16):
             start = time.perf_counter()
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast("cpu", enabled=has_fast_bfloat16("cpu")):
                 encoder(images)
             bare += time.perf_counter() - start
     print(f"the command: {whole:.0f} s; the bare pass: {bare:.0f} s; ratio {whole / bare:.2f}")
