@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from torchcaps import capsule_loss, ops
+from torchcaps.ops.convolution import convolve
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +46,17 @@ def test_each_contender_in_a_race_reports_time_and_memory():
     results = race([Contender("routing", code, batch=4, inputs=16, seconds=0) for code in codes])
     assert len(results) == 2
     assert all(each["ms"] > 0 and each["peak_mb"] > each["added_mb"] for each in results)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_convolutions_arithmetic_is_counted_on_either_back_end(backend):
+    from arithmetic import operations
+
+    x = torch.rand(2, 4, 6, 6, requires_grad=True)
+    weight, bias = torch.rand(8, 4, 1, 1, requires_grad=True), torch.zeros(8)
+
+    def step():
+        convolve(x, weight, bias, (1, 1), ((0, 0), (0, 0)), backend=backend).sum().backward()
+
+    # The output and two gradients, each a multiplication and an addition for every product.
+    assert operations(step) == 3 * 2 * (2 * 6 * 6 * weight.numel())

@@ -1,6 +1,5 @@
 """The networks' convolutions: the choice of back end."""
 
-import torch
 from torch import Tensor
 
 from torchcaps._native import kernels
