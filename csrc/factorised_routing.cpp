@@ -67,6 +67,7 @@ struct Pooling : Size {
           // Three short loops, so that the processor overlaps the vectors' long chains.
           for (Index n = 0; n < vectors; n++) {
             rows_to_lanes(x + positions(n).first * K, T * K, positions(n).count, K, inputs + n * K);
+            fetch_next(x, positions(n));
             combine(factors + n * J, 1, J, inputs + n * K, 1, K, {keys + at, K, 1});
           }
           for (Index n = 0; n < vectors; n++) softmax(factors + n * J, J, leaky);
@@ -84,6 +85,12 @@ struct Pooling : Size {
           store(totals + at + n, sum_lanes(sums + n, J * K - n), J * K - n);
       }
     });
+  }
+
+  // The same positions' capsules for a later matrix, which lie in the next cache line.
+  INLINE void fetch_next(const float* capsules, Positions positions) const {
+    for (Index lane = 0; lane < positions.count; lane++)
+      prefetch(capsules + (positions.first + lane * T) * K + std::max<Index>(K, 16));
   }
 
   INLINE Vec activations(Positions positions) const {
@@ -134,6 +141,7 @@ EXPORT int factorised_routing_backward(const float* x, const float* keys, const 
       for (Index j = 0; j < J; j++) c[j] = detach ? Vec{} : c[j] * (grad_c[j] - mean);
       combine<true>(grad_inputs, 1, K, c, 1, J, {keys + positions.keys, 1, K});
       lanes_to_rows(grad_inputs, K, grad_x + positions.first * K, T * K, positions.count);
+      pooling.fetch_next(grad_x, positions);
     });
   });
 }
