@@ -16,9 +16,9 @@ import torch
 
 from torchcaps import capsule_loss, create_model, ops
 from torchcaps.export import export_onnx
+from torchcaps.ops.convolution import cpu
 
 Step = Callable[[], object]
-PRODUCT_SIDE = 2048
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,14 @@ def routing_step(c: Contender, batch: int, inputs: int) -> Step:
 
 
 def product_step(c: Contender) -> Step:
-    matrix = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, device=c.device).to(
-        getattr(torch, c.precision)
-    )
-    return lambda: matrix @ matrix
+    """Arithmetic and little else: torch's matrix product, or a convolution in the direct form."""
+    dtype = getattr(torch, c.precision)
+    if c.code != "torchcaps":
+        matrix = torch.randn(2048, 2048, device=c.device).to(dtype)
+        return lambda: matrix @ matrix
+    x = torch.randn(128, 26, 26, 128).to(dtype).movedim(-1, 1)
+    weight, bias = torch.randn(128, 128, 3, 3), torch.zeros(128)
+    return lambda: cpu.convolve(x, weight, bias, (1, 1), ((0, 0), (0, 0)), tile=(0, 0))
 
 
 def onnx_step(c: Contender) -> Step:

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 from arithmetic import operations
-from contender import PRODUCT_SIDE, Contender, model_step
+from contender import Contender, model_step, product_step
 from textbook import ROUTINGS
 
 from torchcaps.ops.precision import has_fast_bfloat16
@@ -147,16 +147,25 @@ def heads(base: Contender) -> Rows:
 
 
 def peak(base: Contender) -> Rows:
-    yield "training step", "precision", "GFLOP", "GFLOP/s", "matrix product, GFLOP/s", "share"
+    yield "training step", "precision", "GFLOP", "GFLOP/s", "peak, GFLOP/s", "share"
+    # On some processors torch's product is far from the peak, so the kernels' own competes.
+    codes = ("textbook", "torchcaps") if base.device == "cpu" else ("textbook",)
     for precision in precisions(base.device):
-        steps = [replace(base, task="train", model=each, precision=precision) for each in NETWORKS]
-        fastest, *results = race([replace(steps[0], task="product"), *steps])
-        most = 2 * PRODUCT_SIDE**3 / fastest["ms"] / 1e6
-        for step, result in zip(steps, results, strict=True):
-            work = operations(model_step(step)) / 1e9
-            rate = 1e3 * work / result["ms"]
-            figures = (f"{figure:.0f}" for figure in (work, rate, most))
-            yield NETWORKS[step.model], precision, *figures, f"{rate / most:.0%}"
+        step = replace(base, task="train", precision=precision)
+        steps = [replace(step, model=each) for each in NETWORKS]
+        products = [replace(step, task="product", code=code) for code in codes]
+        work = [
+            operations(each) / 1e9
+            for each in (*map(model_step, steps), *map(product_step, products))
+        ]
+        rates = [
+            1e3 * each / result["ms"]
+            for each, result in zip(work, race(steps + products), strict=True)
+        ]
+        most = max(rates[len(steps) :])
+        for name, done, rate in zip(NETWORKS.values(), work, rates, strict=False):
+            figures = (f"{figure:.0f}" for figure in (done, rate, most))
+            yield name, precision, *figures, f"{rate / most:.0%}"
 
 
 def onnx(base: Contender) -> Rows:
