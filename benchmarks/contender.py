@@ -110,6 +110,14 @@ def model_step(c: Contender) -> Step:
     return train if c.task == "train" else infer
 
 
+def step_of(c: Contender) -> Step:
+    if c.task == "routing":
+        return routing_step(c, c.batch, c.inputs)
+    if c.task == "product":
+        return product_step(c)
+    return onnx_step(c) if c.code == "onnxruntime" else model_step(c)
+
+
 def peak_bytes(device: str) -> int:
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
@@ -138,12 +146,7 @@ def seconds(step: Step, device: str) -> float:
 def serve(c: Contender, turns: Iterable[str]) -> Iterator[dict[str, Any]]:
     """Answers once it has warmed up, and after each turn of that many seconds of steps."""
     torch.manual_seed(0)
-    if c.task == "routing":
-        step = routing_step(c, c.batch, c.inputs)
-    elif c.task == "product":
-        step = product_step(c)
-    else:
-        step = onnx_step(c) if c.code == "onnxruntime" else model_step(c)
+    step = step_of(c)
     # The compiler's memory, and that of loading code, is not the layer's. Scratch memory is.
     if c.code == "compiled" or c.device == "cuda":  # There, "auto" first tries the reference.
         step()

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 from arithmetic import operations
-from contender import Contender, model_step, product_step
+from contender import Contender, step_of
 from textbook import ROUTINGS
 
 from torchcaps.ops.precision import has_fast_bfloat16
@@ -154,18 +154,13 @@ def peak(base: Contender) -> Rows:
         step = replace(base, task="train", precision=precision)
         steps = [replace(step, model=each) for each in NETWORKS]
         products = [replace(step, task="product", code=code) for code in codes]
-        work = [
-            operations(each) / 1e9
-            for each in (*map(model_step, steps), *map(product_step, products))
-        ]
-        rates = [
-            1e3 * each / result["ms"]
-            for each, result in zip(work, race(steps + products), strict=True)
-        ]
-        most = max(rates[len(steps) :])
-        for name, done, rate in zip(NETWORKS.values(), work, rates, strict=False):
-            figures = (f"{figure:.0f}" for figure in (done, rate, most))
-            yield name, precision, *figures, f"{rate / most:.0%}"
+        work = {each: operations(step_of(each)) / 1e9 for each in steps + products}
+        results = dict(zip(work, race(list(work)), strict=True))
+        rates = {each: 1e3 * work[each] / results[each]["ms"] for each in work}
+        most = max(rates[each] for each in products)
+        for each in steps:
+            figures = (f"{figure:.0f}" for figure in (work[each], rates[each], most))
+            yield NETWORKS[each.model], precision, *figures, f"{rates[each] / most:.0%}"
 
 
 def onnx(base: Contender) -> Rows:
