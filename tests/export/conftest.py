@@ -10,6 +10,8 @@ SMALL = {
     "capsnet": DECODER | {"bias": True, "leaky": True},
     "ar-capsnet": DECODER | {"depth": 2, "dropout": 0.0},
     "ar-capsnet-small": DECODER | {"dropout": 0.0},
+    "capsnet-small": DECODER,
+    "cnn-small": {"hidden": 8, "dropout": 0.0},
     "efficient-capsnet": DECODER | {"momentum": 1.0},
     "capsule-head": {"channels": 2, "primary_size": 4, "capsule_size": 4},
     "pooled-head": {"heads": 2, "head_size": 4},

@@ -36,7 +36,7 @@ def test_the_command_writes_one_file_that_serves_any_batch(model, images, tmp_pa
     session = onnxruntime.InferenceSession(out)
     (given,), names = session.get_inputs(), [output.name for output in session.get_outputs()]
     assert (given.name, given.shape) == ("images", ["batch", *images.shape[1:]])
-    assert names == (["scores"] if model.name == "cnn" else ["scores", "capsules"])
+    assert names == (["scores"] if "cnn" in model.name else ["scores", "capsules"])
     for batch in (images[:1], images):
         for name, array in zip(names, session.run(None, {"images": batch.numpy()}), strict=True):
             assert_close(torch.from_numpy(array), getattr(model(batch), name), rtol=0, atol=1e-5)

@@ -17,6 +17,8 @@ WIDE = {
     "capsnet": {"stem_channels": 96, "channels": 12},
     "ar-capsnet": {},
     "ar-capsnet-small": {"stem_channels": 32},
+    "capsnet-small": {"stem_channels": 16},
+    "cnn-small": {"stem_channels": 16},
     "efficient-capsnet": {"stem_channels": 16},
     "capsule-head": {"stem_channels": 16},
     "pooled-head": {"stem_channels": 16},

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchcaps import TorchcapsError, capsule_loss, create_model, ops
 from torchcaps.models import list_models
+from torchcaps.ops import squash
 from torchcaps.models.loss import shrink
 from torchcaps.nn import list_routings
 
@@ -34,6 +35,23 @@ def test_the_small_network_stays_small():
     assert count("ar-capsnet-small", decoder=False) == 432_384
     assert count("ar-capsnet-small", (3, 224, 224), decoder=False) < 600_000
     assert count("ar-capsnet-small", (1, 28, 280), 100, decoder=False) < 13_000_000
+
+
+@pytest.mark.parametrize("shape", [(1, 28, 28), (1, 36, 36), (3, 224, 224), (2, 500)])
+def test_the_small_capsnet_and_its_control_have_one_encoder(shape):
+    capsules, control = (create_model(name, shape) for name in ("capsnet-small", "cnn-small"))
+    control.stages.load_state_dict(capsules.stem.state_dict())
+    images = torch.rand(2, *shape)
+    assert torch.equal(control.stages(images), capsules.stem(images))
+    assert count("capsnet-small", shape, decoder=False) < 1_000_000
+
+
+def test_sharpness_multiplies_the_routing_logits_and_nothing_else():
+    sharp, images = narrow("capsnet-small", sharpness=20.0, iterations=2), torch.rand(2, 1, 28, 28)
+    u = sharp.primary(sharp.stem(images)).flatten(1, -2)
+    votes = torch.einsum("bik,ijkd->bijd", u, sharp.classes.weight)
+    couplings = (20 * votes * squash(votes.sum(1, keepdim=True) / 10)).sum(3).softmax(2)
+    assert_close(sharp(images).capsules, squash((couplings[..., None] * votes).sum(1)))
 
 
 @capsule_models
@@ -67,7 +85,7 @@ def test_blank_images_and_empty_batches_give_finite_gradients(name, batch):
     "shape", [(3, 40, 24), (1, 16, 16), (2, 1, 5), (2, 70), (1, 3), (1, 6, 9, 7)]
 )
 def test_any_input_shape_works(name, shape):
-    options = {} if name in ("cnn", "pooled-head") else {"capsule_size": 12}
+    options = {"capsule_size": 12} if "caps" in name else {}
     model, images, labels = (
         narrow(name, shape, 7, **options),
         torch.rand(2, *shape),

@@ -15,6 +15,7 @@ _TINY = {
     "capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "ar-capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "ar-capsnet-small": _CAPSULES | {"decoder_hidden": (16, 16)},
+    "capsnet-small": _CAPSULES | {"decoder_hidden": (16, 16)},
     "efficient-capsnet": _CAPSULES | {"decoder_hidden": (16, 16)},
     "cnn": {"stem_channels": 4, "hidden": 24},
 }

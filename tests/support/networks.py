@@ -13,6 +13,8 @@ NARROW = {
         "depth": 2,
         **_DECODER,
     },
+    "capsnet-small": {"stem_channels": 4, "channels": 2, **_DECODER},
+    "cnn-small": {"stem_channels": 4, "hidden": 16},
     "efficient-capsnet": {"stem_channels": 4, "channels": 4, **_DECODER},
     "capsule-head": {"stem_channels": 4, "channels": 2, "primary_size": 8},
     "pooled-head": {"stem_channels": 4, "heads": 2},

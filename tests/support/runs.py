@@ -21,6 +21,8 @@ TINY = {
     "capsnet": {"stem_channels": 4, **_CAPSULES},
     "ar-capsnet": {"stem_channels": 4, **_CAPSULES},
     "ar-capsnet-small": {"stem_channels": 4, **_CAPSULES},
+    "capsnet-small": {"stem_channels": 4, **_CAPSULES},
+    "cnn-small": {"stem_channels": 4, "hidden": 16},
     "efficient-capsnet": {**_CAPSULES, "stem_channels": 4, "channels": 4, "momentum": 0.1},
     "capsule-head": {"stem_channels": 4, "channels": 2, "primary_size": 8, "capsule_size": 4},
     "pooled-head": {"stem_channels": 4, "heads": 2, "head_size": 4},

@@ -4,14 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from torch import nn
-
 from torchcaps.models import adaptation
 from torchcaps.models.ar_capsnet import MAX_CLASS_WEIGHTS, ARCapsNetConfig, AttentionClassifier
 from torchcaps.models.registry import register_model
+from torchcaps.models.wide_stem import largest_stride, padding_for, wide_stem
 from torchcaps.nn import PrimaryCapsules
-from torchcaps.nn.convolution import NormalisedConvolution
-from torchcaps.nn.window import Window
 from torchcaps.settings import Amount, Count, CountOrZero
 
 _FIRST_MAP = 14  # The least rows and columns after the first convolution; what MNIST gives.
@@ -41,13 +38,12 @@ class ARCapsNetSmallConfig(ARCapsNetConfig):
 
     def resolved(self) -> Self:
         config = super().resolved()
-        reach = (_FIRST_MAP - 1) * (config.stem_stride or 1) + 1
-        padding = adaptation.padding_to_reach(self.input_shape[1:], reach)
+        padding = padding_for(self.input_shape[1:], config.stem_stride or 1, _FIRST_MAP)
         return replace(config, stem_padding=self.stem_padding or padding)
 
     def _smallest_stride(self) -> int:
         size = self.input_shape[1:]
-        stride = max(1, int(math.prod(size) ** (1 / self.dims)) // _FIRST_MAP)
+        stride = largest_stride(size, _FIRST_MAP)
         for_each_position = self.channels * self.num_classes * self.capsule_size**2
         while True:
             rows = [max(math.ceil(side / stride), _FIRST_MAP) for side in size]
@@ -62,26 +58,14 @@ class ARCapsNetSmallConfig(ARCapsNetConfig):
 
 @register_model("ar-capsnet-small", title="small AR CapsNet", recipes=_RECIPES)
 class ARCapsNetSmall(AttentionClassifier):
-    """Three wide convolutions, primary capsules, and class capsules by attention routing.
-
-    After the first, the convolutions are unpadded and of stride 1: the shape that the spectral
-    form computes most cheaply.
-    """
+    """Three wide convolutions, primary capsules, and class capsules by attention routing."""
 
     def __init__(self, config: ARCapsNetSmallConfig) -> None:
         config = config.resolved()
         super().__init__(config)
         assert config.stem_stride is not None and config.stem_padding is not None
-        width, stride = config.stem_channels, config.stem_stride
-        first = Window.of(
-            config.dims, 2 * stride + 1, stride, [stride + n for n in config.stem_padding]
-        )
-        wide = Window.of(config.dims, 5, 1, "valid")
-        self.stem = nn.Sequential(
-            NormalisedConvolution(config.input_shape[0], width, first),
-            NormalisedConvolution(width, 2 * width, wide),
-            NormalisedConvolution(2 * width, 3 * width, wide),
-        )
+        colours, width = config.input_shape[0], config.stem_channels
+        self.stem = wide_stem(colours, width, config.stem_stride, config.stem_padding, layers=3)
         self.primary = PrimaryCapsules(
             3 * width,
             config.channels,

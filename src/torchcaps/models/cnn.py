@@ -38,17 +38,36 @@ class CNNConfig(Config):
         return adaptation.stem_notes(self.stem_stride)
 
 
-@register_model("cnn", title="CNN", recipes=_RECIPES)
-class CNN(Classifier):
-    """Three stages of two 3×3 convolutions and a max-pool, then two fully connected layers."""
+class DenseClassifier(Classifier):
+    """Convolutions `stages`, then two fully connected layers."""
 
     features, loss = "the last hidden layer", "cross-entropy"
+    stages: nn.Sequential
+
+    def _add_head(self, inputs: int, hidden: int, dropout: float, *, multi_label: bool) -> None:
+        self.decoder, self.multi_label = None, multi_label
+        self.dropout = nn.Dropout(dropout)
+        self.hidden = nn.Linear(inputs, hidden)
+        self.classes = nn.Linear(hidden, self.config.num_classes)
+
+    def forward(
+        self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
+    ) -> Output:
+        return self.trace(images).output
+
+    def trace(self, images: Tensor) -> Trace:
+        self._check(images)
+        features = self.hidden(self.dropout(self.stages(images).flatten(1))).relu()
+        return Trace(self._output_of_logits(self.classes(self.dropout(features))), features, ())
+
+
+@register_model("cnn", title="CNN", recipes=_RECIPES)
+class CNN(DenseClassifier):
+    """Three stages of two 3×3 convolutions and a max-pool, then two fully connected layers."""
 
     def __init__(self, config: CNNConfig) -> None:
         config = config.resolved()
         super().__init__(config)
-        self.decoder = None
-        self.multi_label = config.multi_label
         stride = config.stem_stride or 1
         window = Window.of(config.dims, stride + 2, stride, "same")
         plain = Window.of(config.dims, 3, 1, "same")
@@ -61,16 +80,5 @@ class CNN(Classifier):
             self.stages.append(NormalisedConvolution(wider, wider, plain))
             self.stages.append(pool(2, ceil_mode=True))
             width, window, size = wider, plain, tuple(math.ceil(side / 2) for side in size)
-        self.dropout = nn.Dropout(config.dropout)
-        self.hidden = nn.Linear(width * math.prod(size), config.hidden)
-        self.classes = nn.Linear(config.hidden, config.num_classes)
-
-    def forward(
-        self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
-    ) -> Output:
-        return self.trace(images).output
-
-    def trace(self, images: Tensor) -> Trace:
-        self._check(images)
-        features = self.hidden(self.dropout(self.stages(images).flatten(1))).relu()
-        return Trace(self._output_of_logits(self.classes(self.dropout(features))), features, ())
+        inputs = width * math.prod(size)
+        self._add_head(inputs, config.hidden, config.dropout, multi_label=config.multi_label)
