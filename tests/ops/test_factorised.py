@@ -49,6 +49,20 @@ def test_the_kernel_matches_the_reference_with_every_option(each_build, options)
     assert_parity(fast, reference, tensors(3, 21, 2, 4, 6, 9))
 
 
+@pytest.mark.parametrize("positions", [1, 3])
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "+".join(options))
+def test_activations_on_few_positions_go_through_the_sums_over_votes(
+    each_build, monkeypatch, options, positions
+):
+    def fast(*given):
+        with monkeypatch.context() as patched:
+            patched.delattr(dynamic.factorised, "route")
+            return route("cpu", *given, **options)
+
+    reference = partial(route, "reference", **options)
+    assert_parity(fast, reference, tensors(3, positions, 42 // positions, 4, 6, 9))
+
+
 def test_an_empty_batch_and_a_nan_in_another_sample(each_build):
     u, weight, _, _ = tensors(3, 5, 2, 2, 4, 4)
     assert with_gradients(partial(route, "cpu"), (u[:0], weight))[2].count_nonzero() == 0

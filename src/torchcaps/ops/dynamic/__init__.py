@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchcaps.ops.backends import Backend, accepts, check_backend, cpu_accepts
 from torchcaps.ops.checks import check_counts
-from torchcaps.ops.dynamic import cpu, factorised, reference, triton
+from torchcaps.ops.dynamic import cpu, factorised, reference, summed, triton
 from torchcaps.ops.precision import autocast_is_on, result_dtype, without_autocast
 from torchcaps.ops.votes import checked, input_weights, masked, routing_inputs
 
@@ -135,6 +135,8 @@ def _on_backend(
             return factorised.route(u, weight, a, *options, fused=True)
         if a is None:
             return cpu.route(u, weight, *options, keep_couplings)
+        if I < _FEWEST_POSITIONS * T:
+            return summed.route(u, weight, a, *options)
     if a is None and I == T:
         return reference.route(u, weight, *options)
     return factorised.route(u, weight, a, *options)
