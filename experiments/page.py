@@ -124,10 +124,10 @@ def cifar() -> str:
 
 
 def grid() -> str:
-    results = recorded("grid", "harder", "validation")
+    results = recorded("grid", "harder")
 
     def cells(result: dict[str, Any]) -> list[str]:
-        return [f"{result['validation']:.2%}", f"{result['parameters']:,}", minutes(result)]
+        return [f"{result['test']:.2%}", f"{result['parameters']:,}", minutes(result)]
 
     rows = [[L, *(cell for D in SIZES for cell in cells(results[f"{L}-{D}"]))] for L in DEPTHS]
     headings = [heading for D in SIZES for heading in (f"D = {D}", "parameters", "time")]
