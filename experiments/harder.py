@@ -26,6 +26,15 @@ COMPARISONS = {
         minutes=15,
     ),
     "multimnist": Comparison({"capsnet": "capsnet", "cnn": "cnn"}, recipe="long", minutes=25),
+    "overlapping": Comparison(
+        {
+            "cnn-small": "cnn-small",
+            "capsnet-small-1": ("capsnet-small", {"iterations": 1}),
+            "capsnet-small": "capsnet-small",
+        },
+        recipe="digits",
+        minutes=25,
+    ),
     "cifar": Comparison(
         {
             # Each as its paper has it on CIFAR-10.
@@ -59,6 +68,7 @@ def main() -> None:
         "fashion": arguments.fashion,
         "affnist": f"generated-affnist:{arguments.mnist}",
         "multimnist": f"multimnist:{arguments.mnist}",
+        "overlapping": f"multimnist:{arguments.mnist}",
         "cifar": arguments.cifar,
         "grid": arguments.cifar,
     }

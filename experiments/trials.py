@@ -12,18 +12,27 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import figures
+import numpy as np
+from torch import Tensor
 
 from torchcaps.checkpoint import read_run
 from torchcaps.cli.terminal import show_table
 from torchcaps.comparison import compare
+from torchcaps.comparison.design import Design
+from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.tables import cells
-from torchcaps.data import Data, load_data
+from torchcaps.data import Data, Split, load_data
+from torchcaps.inference.scoring import score
+from torchcaps.inference.statistics import accuracy_interval, difference_interval
+from torchcaps.models import Classifier
 from torchcaps.training import info
 
 PEAK = "peak.json"
+PAIRED = ("accuracy", "accuracy_interval", "difference", "difference_interval")
 
 
 class Comparison:
@@ -52,8 +61,6 @@ def run(
     arguments: argparse.Namespace,
 ) -> None:
     """Runs the chosen rows of each comparison on its data. `data_of` must pickle."""
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("torchcaps").setLevel(logging.INFO)
     known = {f"{name}/{row}" for name, each in comparisons.items() for row in each.rows}
     chosen = set(arguments.names or comparisons)
     if unknown := chosen - known - comparisons.keys():
@@ -77,16 +84,44 @@ def _run(
             with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
                 process.submit(_measure_peak, row, data_of, name, keywords).result()
     data = _for_tuning(data_of(name)) if arguments.tune else data_of(name)
-    result = compare(list(rows.values()), data, **keywords)
-    print(f"\n{name}")
+    for seeds in range(1, keywords.get("seeds", 1) + 1):  # Each is recorded as it ends.
+        found = compare_all(rows, data, **keywords | {"seeds": seeds})
+        for key, row in {} if arguments.tune else found.items():
+            title = f"{name}/{key.format(seed=seeds - 1)}"
+            figures.add(arguments.results, title, _figures(row, row["runs"][-1]))
+
+
+def compare_all(rows: Mapping[str, Any], data: Any, out: Path, **keywords: Any) -> dict[str, Any]:
+    """Prints `compare`'s table, and gives its rows by name. Exits if one of them failed."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("torchcaps").setLevel(logging.INFO)
+    result = compare(list(rows.values()), data, out=out, **keywords)
+    print(f"\n{out.name}")
     show_table(cells(result))
-    if not arguments.tune:
-        for key, row in zip(rows, result["rows"], strict=True):
-            for each in row["runs"]:
-                title = f"{name}/{key.format(seed=each['seed'])}"
-                figures.add(arguments.results, title, _figures(row, each))
     if any(row["error"] for row in result["rows"]):
-        sys.exit(f"a row of {name} failed")
+        sys.exit(f"a row of {out.name} failed")
+    return dict(zip(rows, result["rows"], strict=True))
+
+
+def hits(model: Classifier, images: Split | Tensor, labels: Tensor) -> np.ndarray:
+    """1 where the answer is right."""
+    return (score(model, images).argmax(1) == labels).double().numpy()
+
+
+def paired(right: np.ndarray, control: np.ndarray | None, design: Design) -> dict[str, Any]:
+    """`compare`'s figures for hits [seeds, cases] that it did not score itself."""
+    found = [right.mean(), interval(right, design, accuracy_interval, 0.0), None, None]
+    if control is not None:
+        gains = right - control
+        found[2:] = gains.mean(), interval(gains, design, difference_interval, -1.0)
+    return dict(zip(PAIRED, found, strict=True))
+
+
+def cost(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's size and machine, and the mean length of its runs."""
+    runs = [_figures(row, each) for each in row["runs"]]
+    same = {key: runs[0][key] for key in ("model", "parameters", "hardware", "precision")}
+    return same | {key: round(fmean(r[key] for r in runs), 1) for key in ("epochs", "seconds")}
 
 
 def _for_tuning(source: Any) -> Data:

@@ -1,6 +1,11 @@
-"""Saves ETH-80 at 32×32 as eth80.npz, with each object as a group, and as eth80-ungrouped.npz."""
+"""Saves ETH-80 as three files.
+
+eth80.npz is 32×32 with each object as a group, and eth80-ungrouped.npz the same without groups.
+eth80-views.npz is 64×64 with each picture's angles.
+"""
 
 import argparse
+import re
 import string
 from pathlib import Path
 
@@ -15,11 +20,17 @@ def main() -> None:
     paths = sorted(folder.glob("*/*-???-???.png"))  # The masks lie deeper, in OBJECT/maps/.
     if not paths:
         parser.error(f"{folder} holds no pictures such as apple1/apple1-000-000.png")
-    images = np.stack([Image.open(path).convert("RGB").resize((32, 32)) for path in paths])
+    images, larger = (
+        np.stack([Image.open(path).convert("RGB").resize((side, side)) for path in paths])
+        for side in (32, 64)
+    )
     groups = [path.parent.name for path in paths]
     labels = [name.rstrip(string.digits) for name in groups]
     np.savez("eth80.npz", images=images, labels=labels, groups=groups)
     np.savez("eth80-ungrouped.npz", images=images, labels=labels)
+    numbers = np.array([re.findall(r"\d+", path.stem) for path in paths], int).T
+    views = dict(zip(("instance", "polar_angle", "azimuth"), numbers, strict=True))
+    np.savez("eth80-views.npz", images=larger, labels=labels, **views)
     print(f"{len(paths):,} pictures of {len(set(groups))} objects in {len(set(labels))} classes")
 
 

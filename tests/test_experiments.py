@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from support.runs import TINY, bars
 
 from torchcaps import create_model
@@ -35,10 +37,10 @@ def test_the_results_page_is_built_from_the_recorded_figures():
 
 
 def recorded_by(script, tmp_path, monkeypatch, *arguments):
-    places = ["--runs", str(tmp_path), "--results", str(tmp_path / "results.json")]
+    places = ["--runs", str(tmp_path), "--results", str(tmp_path / "figures.json")]
     monkeypatch.setattr("sys.argv", ["", *arguments, *places])
     script.main()
-    return script.trials.figures.read(tmp_path / "results.json")
+    return script.trials.figures.read(tmp_path / "figures.json")
 
 
 def test_a_run_is_trained_once_and_tuning_records_nothing(tmp_path, monkeypatch):
@@ -83,6 +85,7 @@ def test_each_harder_comparison_gets_its_data(tmp_path, monkeypatch):
         "fashion": "clothes",
         "affnist": "generated-affnist:digits",
         "multimnist": "multimnist:digits",
+        "overlapping": "multimnist:digits",
         "cifar": "photos",
         "grid": "photos",
     }
@@ -131,3 +134,65 @@ def test_a_pair_of_photographs_is_scored_by_its_sides():
         scored = partial(photographs.two_objects, model, images - 0.5, axis=axis)
         assert scored(classes) == {"both": 1, "evidence": 1}
         assert scored(classes.flip(1))["evidence"] == 0
+
+
+def test_strokes_are_as_long_and_thick_as_stated_and_keep_the_digit():
+    clutter, blank = importlib.import_module("clutter"), torch.zeros(400, 1, 28, 28)
+    one = clutter.with_strokes(blank, 1, torch.Generator().manual_seed(0))
+    whole = one[F.pad(one, [-1] * 4).sum((1, 2, 3)) == one.sum((1, 2, 3))]  # Not cut by an edge.
+    assert whole.sum((1, 2, 3)).mean().item() == pytest.approx(6 * 2 + math.pi, abs=0.5)
+    digits = load_data("mnist-sample").test.images(slice(8))
+    spoilt = dict(clutter.conditions(digits))
+    assert len(spoilt) == 7 and (spoilt["strokes 8"] >= spoilt["strokes 2"]).all()
+    assert (spoilt["strokes 2"] >= digits).all() and spoilt["strokes 2"].sum() > digits.sum()
+
+
+def test_the_clutter_s_share_is_read_from_the_capsules_that_it_moved(monkeypatch):
+    clutter = importlib.import_module("clutter")
+    couplings, evidence = torch.tensor(
+        [[[1.0, 1, 1, 1], [3, 3, 1, 3]], [[2, 0, 0, 2], [1, 0, -2, 1]]]
+    )
+    capsules = torch.zeros(2, 1, 4, 2)
+    capsules[1, 0, 2] = 1
+    found = list(zip(capsules, couplings[:, None], evidence[:, None], strict=True))
+    monkeypatch.setattr(clutter, "routed", lambda _, spoilt, __: found[spoilt])
+    expected = {"couplings_clean": 0.25, "evidence_clean": 0, "couplings": 0.1, "evidence": 0.5}
+    assert clutter.shares(None, False, True, None) == pytest.approx(expected)
+
+
+def test_clutter_is_scored_for_each_row_against_its_unrouted_twin(tmp_path, monkeypatch):
+    clutter, data = importlib.import_module("clutter"), tmp_path / "bars.npz"
+    (x, y), (x_test, y_test) = bars(60), bars(30, seed=1)
+    np.savez(data, x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+    rows = {f"capsnet-{n}": ("capsnet", TINY["capsnet"] | {"iterations": n}) for n in (1, 3)}
+    for name, value in {"ROWS": rows, "SEEDS": 2, "MINUTES": 0.002}.items():
+        monkeypatch.setattr(clutter, name, value)
+    plain, routed = recorded_by(clutter, tmp_path, monkeypatch, "--data", str(data)).values()
+    table = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert routed["clean"] == {key: table[1][key] for key in clutter.trials.PAIRED}
+    assert plain["evenness"] == pytest.approx(1) and plain["strokes 4"]["difference"] is None
+    assert plain["strokes 4"]["couplings"] == pytest.approx(0.25)
+
+
+def test_new_viewpoints_are_those_of_each_run_s_held_out_objects(tmp_path, monkeypatch):
+    viewpoints, data = importlib.import_module("viewpoints"), tmp_path / "views.npz"
+    angles = [(0, 0), (90, 0), (90, 315), (66, 63), (90, 180), (45, 270)]
+    cases = [(label, number, *view) for label in (0, 1) for number in range(6) for view in angles]
+    arrays = dict(
+        zip(("labels", "instance", "polar_angle", "azimuth"), np.array(cases).T, strict=True)
+    )
+    # From behind, each class has the other's brightness.
+    bright = arrays["labels"] != (arrays["azimuth"] == 180)
+    np.savez(data, images=np.uint8(40 + 160 * bright).repeat(64).reshape(-1, 8, 8), **arrays)
+    views = viewpoints.split_views(data)
+    assert (len(views["familiar"][0]), len(views["new"][0]), len(set(views["new"][2]))) == (
+        24,
+        36,
+        12,
+    )
+
+    rows = {"pooled-head": ("pooled-head", TINY["pooled-head"] | {"epochs": 30})}
+    monkeypatch.setattr(viewpoints, "ROWS", rows)
+    monkeypatch.setattr(viewpoints, "FOLDS", 2)
+    found = recorded_by(viewpoints, tmp_path, monkeypatch, str(data))["pooled-head"]
+    assert (found["familiar"]["accuracy"], found["new"]["accuracy"]) == (1, pytest.approx(2 / 3))
