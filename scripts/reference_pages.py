@@ -4,8 +4,9 @@ import argparse
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -16,12 +17,12 @@ from cyclopts import App, Argument
 
 from torchcaps import cli
 from torchcaps.models import list_models
-from torchcaps.models.registry import default_model
-from torchcaps.training.recipe import Recipe
-from torchcaps.training.recipe_files import read_recipe
+from torchcaps.models.registry import model_entry
+from torchcaps.training.recipe_files import flattened
 
 DOCS = Path(__file__).parents[1] / "docs"
 START, END = "<!-- Written by scripts/reference_pages.py -->", "<!-- end -->"
+SITUATIONS = {"backbone": "--backbone", "signals": "--dims 1", "volumes": "--dims 3"}
 
 
 @cache
@@ -50,11 +51,14 @@ def commands() -> Iterator[str]:
     }
     links = [[f"[`{name}`](#{name})", summary] for name, summary in summaries.items()]
     yield table(["command", "what it does"], links)
-    for name, arguments in found.items():
+    rows = {name: [flag_row(each) for each in found[name] if each.show] for name in found}
+    for name in found:
         yield f"## {name}"
         yield summaries[name]
-        rows = [flag_row(argument) for argument in arguments if argument.show]
-        yield table(["argument", "default", "meaning"], rows)
+        shared = [row for row in rows[name] if name != "train" and row in rows["train"]]
+        yield table(["argument", "default", "meaning"], (r for r in rows[name] if r not in shared))
+        if shared:
+            yield f"As for [`train`](#train): {', '.join(row[0] for row in shared)}."
 
 
 def flag_row(argument: Argument) -> list[str]:
@@ -71,58 +75,33 @@ def flag_row(argument: Argument) -> list[str]:
 
 
 def recipes() -> Iterator[str]:
-    shipped = {
-        file.name.removesuffix(".toml"): file
-        for file in (files("torchcaps.training") / "recipes").iterdir()
-        if file.name.endswith(".toml")
-    }
-    bare = flattened(asdict(Recipe()))
-    for name, file in sorted(shipped.items()):
+    folder = files("torchcaps.training") / "recipes"
+    for name in sorted(file.name.removesuffix(".toml") for file in folder.iterdir()):
+        text = (folder / f"{name}.toml").read_text(encoding="utf-8")
+        settings = tomllib.loads(text)
+        base, situations = settings.pop("base"), settings.pop("situations", {})
         yield f"## {name}"
-        yield markdown(file.read_text(encoding="utf-8").splitlines()[0].removeprefix("#"))
-        values = {model: flattened(asdict(read_recipe(name, model, {}))) for model in list_models()}
-        common, varying = [], []
-        for key in dict.fromkeys(key for each in values.values() for key in each):
-            cells = [toml_value(each.get(key)) for each in values.values()]
-            if len(set(cells)) > 1:
-                varying.append([f"`{key}`", *cells])
-            elif cells[0] != toml_value(bare.get(key)):
-                common.append([f"`{key}`", cells[0]])
-        yield table(["key", "every network"], common)
-        if varying:
-            yield table(["key", *(f"`{model}`" for model in values)], varying)
-        if name == "default":
-            yield from situations()
+        summary = markdown(text.splitlines()[0].removeprefix("#"))
+        yield summary + ("" if base == "none" else f" It builds on [`{base}`](#{base}).")
+        rows = [["every network", assignments(settings)], *own_settings(name)]
+        for situation, changes in situations.items():
+            flag = f"with `{SITUATIONS[situation]}`"
+            rows.append([f"every network {flag}", assignments(changes)])
+            rows += [[f"{models} {flag}", own] for models, own in own_settings(situation)]
+        yield table(["for", "settings"], rows)
 
 
-def situations() -> Iterator[str]:
-    """What changes for the model that `train` then takes."""
-    flags = {"backbone": "--backbone", "signals": "--dims 1", "volumes": "--dims 3"}
-    model = default_model("backbone")
-    plain, *changed = (
-        flattened(asdict(read_recipe("default", model, {}, None, each))) for each in (None, *flags)
-    )
-    keys = [key for key in plain if any(each[key] != plain[key] for each in changed)]
-    yield f"These flags change it, here for `{model}`:"
-    rows = [[f"`{key}`", *(toml_value(each[key]) for each in changed)] for key in keys]
-    yield table(["key", *(f"`{flag}`" for flag in flags.values())], rows)
+def own_settings(name: str) -> list[list[str]]:
+    """What networks declare under that name; those that declare the same share a row."""
+    sharing = defaultdict(list)
+    for model in list_models():
+        if own := model_entry(model).recipes.get(name):
+            sharing[assignments(own)].append(f"`{model}`")
+    return [[", ".join(models), own] for own, models in sharing.items()]
 
 
-def flattened(settings: dict[str, Any]) -> dict[str, Any]:
-    """Keys as `--set` takes them, such as `augmentation.shift`."""
-    flat = {}
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}.{inner}": each for inner, each in value.items()}
-        else:
-            flat[key] = value
-    return flat
-
-
-def toml_value(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return "" if value is None else json.dumps(value)
+def assignments(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"`{key}={json.dumps(value)}`" for key, value in flattened(settings).items())
 
 
 def markdown(text: str) -> str:
