@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from torchcaps import ops
+from torchcaps.analysis import Routing
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLUE, ORANGE, GREY = "#1f6fb2", "#d95f02", "#999999"
@@ -80,7 +81,15 @@ def perturbation(page: SimpleNamespace) -> Figure:
 
 
 def couplings(page: SimpleNamespace) -> Figure:
-    maps = np.concatenate(page.routing.maps).transpose(0, 3, 1, 2)
+    return _by_iteration(page.routing)
+
+
+def choosing(page: SimpleNamespace) -> Figure:
+    return _by_iteration(page.chosen)
+
+
+def _by_iteration(routing: Routing) -> Figure:
+    maps = np.concatenate(routing.maps).transpose(0, 3, 1, 2)
     figure = Figure((8, 2.3), layout="constrained")
     grid = _coupling_maps(figure, maps)
     _name_rows(grid, [f"iteration {step + 1}" for step in range(len(maps))])
@@ -139,7 +148,7 @@ def _name_columns(grid: np.ndarray, names: list[str]) -> None:
 
 def draw(variables: dict, folder: Path) -> None:
     """Writes every picture, in 256 colours to keep the files small."""
-    for plot in (squash, agreement, reconstruction, perturbation, couplings, attention):
+    for plot in (squash, agreement, reconstruction, perturbation, couplings, choosing, attention):
         full = io.BytesIO()
         plot(SimpleNamespace(**variables)).savefig(full, dpi=100)
         picture = Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)

@@ -83,6 +83,8 @@ def test_the_tutorial_runs_and_its_pictures_show_what_it_says(empty_folder):
     assert error < 0.6 * variance
     shares = found["routing"].maps[-1].mean(axis=(0, 1, 2))
     assert shares.argmax() == 3 and shares.max() < 0.15
+    shares = found["chosen"].maps[-1].mean(axis=(0, 1, 2))
+    assert shares.argmax() == 3 and shares.max() > 0.2
     assert found["attended"].max() > 0.5
 
     importlib.import_module("tutorial_pictures").draw(found, empty_folder)
