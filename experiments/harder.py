@@ -31,8 +31,9 @@ COMPARISONS = {
             "cnn-small": "cnn-small",
             "capsnet-small-1": ("capsnet-small", {"iterations": 1}),
             "capsnet-small": "capsnet-small",
+            "capsnet-small-digits": ("capsnet-small", {"recipe": "digits"}),
         },
-        recipe="digits",
+        recipe="long",
         minutes=25,
     ),
     "cifar": Comparison(

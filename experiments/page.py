@@ -16,7 +16,13 @@ from harder import DEPTHS, SIZES
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 NAMES = {"capsnet": "CapsNet", "ar-capsnet": "AR CapsNet", "cnn": "CNN"}
-VARIANTS = {"capsnet-shared": "CapsNet, shared matrices"}
+VARIANTS = {
+    "capsnet-shared": "CapsNet, shared matrices",
+    "capsnet-small": "`capsnet-small`",
+    "capsnet-small-1": "`capsnet-small`, one iteration",
+    "capsnet-small-digits": "`capsnet-small`, recipe `digits`",
+    "cnn-small": "`cnn-small`",
+}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
 PUBLISHED_SIGNALS = {"ECG5000": "94.2%", "CricketX": "84.9%", "FordA": "96.1%"}
 PUBLISHED_ABLATION = {
@@ -109,14 +115,21 @@ def affnist() -> str:
     )
 
 
-def multimnist() -> str:
-    results = recorded("multimnist", "harder")
+def _both_digits(group: str) -> str:
+    results = dict(sorted(recorded(group, "harder").items()))
     beside = {
-        "published": {"capsnet": "94.8%", "cnn": "91.9%"},
         "for each digit": percents(results, "top_k_recall"),
         "by threshold": percents(results, "test"),
     }
     return compared(results, "top_k_accuracy", **beside)
+
+
+def overlapping() -> str:
+    return _both_digits("overlapping")
+
+
+def multimnist() -> str:
+    return _both_digits("multimnist")
 
 
 def cifar() -> str:
@@ -254,7 +267,7 @@ def signals() -> str:
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
     on_mnist = (small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
-    on_harder_data = (affnist, multimnist, fashion, cifar, grid)
+    on_harder_data = (affnist, overlapping, multimnist, fashion, cifar, grid)
     of_heads = (heads, routings, signals)
     tables = {table.__name__: table for table in (*on_mnist, *on_harder_data, *of_heads)}
     return re.sub(

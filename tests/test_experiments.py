@@ -191,7 +191,7 @@ def test_new_viewpoints_are_those_of_each_run_s_held_out_objects(tmp_path, monke
         12,
     )
 
-    rows = {"pooled-head": ("pooled-head", TINY["pooled-head"] | {"epochs": 30})}
+    rows = {"pooled-head": ("cnn", {"stem_channels": 8, "epochs": 40})}
     monkeypatch.setattr(viewpoints, "ROWS", rows)
     monkeypatch.setattr(viewpoints, "FOLDS", 2)
     found = recorded_by(viewpoints, tmp_path, monkeypatch, str(data))["pooled-head"]

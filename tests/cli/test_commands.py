@@ -137,7 +137,7 @@ def test_info(command):
         ("train", "--out"),
         ("train --out new --epochs many", "many"),
         ("train --out new --epochs -1", "at least 1"),
-        ("train --out new --model resnet", "capsnet, ar-capsnet, ar-capsnet-small, capsule-head"),
+        ("train --out new --model resnet", "capsnet, ar-capsnet, ar-capsnet-small, capsnet-small"),
         ("train --out new --minutes 0", "above 0"),
         ("train --out new --minutes 1 --epochs 1", "give one"),
         ("train --out new --data multimnist:absent", "'absent' is neither"),
