@@ -23,6 +23,13 @@ VARIANTS = {
     "capsnet-small-digits": "`capsnet-small`, recipe `digits`",
     "cnn-small": "`cnn-small`",
 }
+CLUTTER_NAMES = {
+    "capsnet-1": "CapsNet, one iteration",
+    "capsnet-3": "CapsNet, three",
+    "sharp-1": "`capsnet-small`, one iteration",
+    "sharp-3": "`capsnet-small`, three sharp ones",
+    "cnn": "CNN",
+}
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
 PUBLISHED_SIGNALS = {"ECG5000": "94.2%", "CricketX": "84.9%", "FordA": "96.1%"}
 PUBLISHED_ABLATION = {
@@ -148,7 +155,14 @@ def grid() -> str:
 
 
 def small() -> str:
-    results = recorded("small")
+    return _by_seed(recorded("small"))
+
+
+def efficient() -> str:
+    return _by_seed(recorded("efficient"))
+
+
+def _by_seed(results: dict[str, dict[str, Any]]) -> str:
     rows = [[seed, f"{r['test']:.2%}", r["epochs"], minutes(r)] for seed, r in results.items()]
     rows.append(["mean", f"{statistics.mean(r['test'] for r in results.values()):.3%}", "", ""])
     headings = ["seed", "test accuracy", "epochs", "time"]
@@ -215,6 +229,8 @@ def _with_interval(result: dict[str, Any]) -> str:
 
 
 def _difference(result: dict[str, Any]) -> str:
+    if result["difference_interval"] is None:
+        return ""
     low, high = (f"{100 * end:+.1f}" for end in result["difference_interval"])
     return f"{low} to {high}".replace("-", "−")
 
@@ -264,11 +280,64 @@ def signals() -> str:
     return captioned(figures.table(["test accuracy", *headings], rows), results)
 
 
+def viewpoints() -> str:
+    results = figures.read(figures.FOLDER / "viewpoints.json")
+    cells = _with_interval, _difference
+    rows = [
+        [
+            f"`{name}`",
+            *(cell(result[views]) for views in ("familiar", "new") for cell in cells),
+            round(result["epochs"]),
+        ]
+        for name, result in results.items()
+    ]
+    headings = ["routing", "familiar views", "difference", "new views", "difference", "epochs"]
+    return captioned(figures.table(headings, rows), results)
+
+
+def clutter() -> str:
+    results = figures.read(figures.FOLDER / "clutter.json")
+    spoilt = [key for key, value in results["cnn"].items() if isinstance(value, dict)]
+    rows = []
+    for name, result in results.items():
+        accuracies = (f"{result[key]['accuracy']:.1%}" for key in spoilt)
+        even = f"{result['evenness']:.2%}" if "evenness" in result else ""
+        rows.append([CLUTTER_NAMES[name], even, *accuracies])
+        if result["clean"]["difference"] is not None:
+            rows.append(["*its lead over one*", "", *(_difference(result[key]) for key in spoilt)])
+    return captioned(figures.table(["network", "evenness", *spoilt], rows), results)
+
+
+def clutter_shares() -> str:
+    results = figures.read(figures.FOLDER / "clutter.json")
+    columns = [
+        (kind, key) for kind in ("noise 0.4", "strokes 4") for key in ("couplings", "evidence")
+    ]
+    rows = [
+        [
+            CLUTTER_NAMES[name],
+            *(f"{each[kind][f'{key}_clean']:.1%} → {each[kind][key]:.1%}" for kind, key in columns),
+        ]
+        for name, each in results.items()
+        if "evenness" in each
+    ]
+    return figures.table(["network", *(f"{kind}: {key}" for kind, key in columns)], rows)
+
+
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
-    on_mnist = (small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
-    on_harder_data = (affnist, overlapping, multimnist, fashion, cifar, grid)
-    of_heads = (heads, routings, signals)
+    on_mnist = (efficient, small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
+    on_harder_data = (
+        clutter,
+        clutter_shares,
+        affnist,
+        overlapping,
+        multimnist,
+        fashion,
+        cifar,
+        grid,
+    )
+    of_heads = (heads, routings, signals, viewpoints)
     tables = {table.__name__: table for table in (*on_mnist, *on_harder_data, *of_heads)}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
