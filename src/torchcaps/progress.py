@@ -66,7 +66,7 @@ class ProgressBar:
 
     def pace(self) -> str:
         rate = max(self._done - self._done_before, 1) / max(time.monotonic() - self._started, 1e-6)
-        left = timedelta(seconds=round((self.total - self._done) / rate))
+        left = timedelta(seconds=round(max(self.total - self._done, 0) / rate))
         return f"{rate:,.0f} {self._unit}/s" + (f", {left} left" if self.total else "")
 
     def say(self, line: str) -> None:

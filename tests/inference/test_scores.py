@@ -154,3 +154,8 @@ def test_progress_shows_the_rate_and_the_time_left(terminal, monkeypatch, capsys
     output = capsys.readouterr()
     assert "50 images/s, 0:02:20 left" in output.err and output.out == ""
     assert ("━" in output.err) == (terminal == "1")
+
+
+def test_the_time_left_is_never_negative():
+    # A timed run that resumes after its last step has done more than its first guess of the total.
+    assert progress.ProgressBar("Training", 100, done=900).pace().endswith(" 0:00:00 left")
