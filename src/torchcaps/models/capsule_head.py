@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcaps.models import adaptation
 from torchcaps.models.base import for_each_image
@@ -61,3 +61,6 @@ class CapsuleHeadClassifier(EncodedClassifier):
     def _classify(self, features: Tensor) -> Output:
         out = self._output_of_layer(self.classes, features)
         return out._replace(absent_weight=for_each_image(self._absent_weight, out.scores))
+
+    def _rates(self) -> dict[nn.Parameter, float]:
+        return super()._rates() | {self.classes.weight: self.classes.routing._head_scale}

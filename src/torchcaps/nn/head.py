@@ -100,7 +100,8 @@ class CapsuleHead(RoutedLayer):
             nn.init.normal_(self.weight, std=_WEIGHT_STD)
             return
         super().reset_parameters()
-        self.weight.mul_(_WEIGHT_STD / self.weight.square().mean().sqrt().clamp(min=1e-6))
+        std = _WEIGHT_STD * self.routing._head_scale
+        self.weight.mul_(std / self.weight.square().mean().sqrt().clamp(min=1e-6))
         nn.init.zeros_(self.position_weight)
         if not self.weight.is_meta and not self.routing.weighs_votes:
             self._find_whether_it_averages()

@@ -72,6 +72,7 @@ class RoutingAlgorithm(nn.Module):
     ignores_zeros = False
     scores_sum_to_one = False
     _adopted = False
+    _head_scale = 1.0  # Of the start and the learning rate of a head's matrices.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -19,6 +19,9 @@ class SelfAttentionRouting(RoutingAlgorithm):
     """See `torchcaps.ops.self_attention_routing`. The couplings leave out the prior."""
 
     shares_matrices = weighs_votes = ignores_zeros = True
+    # With a head's usual votes, one class can take every coupling. Its length then stays at 1 for
+    # every image, because this squash leaves it no gradient.
+    _head_scale = 1 / 3
 
     def build(self, sizes: Sizes) -> None:
         self.prior = nn.Parameter(torch.empty(sizes.matrices, sizes.out_capsules))
