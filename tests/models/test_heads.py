@@ -152,6 +152,17 @@ def test_each_routing_trains_in_the_head(routing, tmp_path):
     assert evaluate(run, {"test": bars(30, seed=1)})["accuracy"] > 0.9
 
 
+def test_no_class_takes_every_coupling_of_self_attention(tmp_path):
+    # Pictures that differ only in tint give much the same votes at every position.
+    random, labels = np.random.default_rng(0), np.arange(128) % 8
+    tints = 100 + 60 * random.random((8, 1, 1, 3))
+    images = (tints[labels] + random.normal(0, 10, (128, 8, 8, 3))).astype(np.uint8)
+    flags = {"options": {"routing": "self-attention"}, "epochs": 12}
+    settings = {"validation": 0, "min_steps": 0}
+    run = train("capsule-head", (images, labels), out=tmp_path, settings=settings, **QUICK | flags)
+    assert run.metrics[-1]["train_accuracy"] > 0.9
+
+
 def test_scores_that_sum_to_one_cannot_give_several_labels(tmp_path):
     data = bars()[0], np.eye(3, dtype=bool)[np.arange(48) % 3] | (np.arange(48) < 9)[:, None]
     with pytest.raises(TorchcapsError, match="cannot give an image several labels"):
