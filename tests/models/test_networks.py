@@ -6,9 +6,9 @@ from torch.utils._pytree import tree_map_only
 
 from torchcaps import TorchcapsError, capsule_loss, create_model, ops
 from torchcaps.models import list_models
-from torchcaps.ops import squash
 from torchcaps.models.loss import shrink
 from torchcaps.nn import list_routings
+from torchcaps.ops import squash
 
 every_model = pytest.mark.parametrize("name", list_models())
 capsule_models = pytest.mark.parametrize("name", ["capsnet", "ar-capsnet"])
