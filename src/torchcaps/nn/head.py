@@ -56,6 +56,7 @@ class CapsuleHead(RoutedLayer):
         torch.Size([2, 10])
     """
 
+    weight: nn.Parameter
     averages: Tensor
 
     def __init__(
