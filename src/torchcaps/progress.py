@@ -65,7 +65,10 @@ class ProgressBar:
             self._bar.start()
 
     def pace(self) -> str:
-        rate = max(self._done - self._done_before, 1) / max(time.monotonic() - self._started, 1e-6)
+        """The rate and the time left; empty until something has been counted."""
+        if self._done == self._done_before:
+            return ""
+        rate = (self._done - self._done_before) / max(time.monotonic() - self._started, 1e-6)
         left = timedelta(seconds=round(max(self.total - self._done, 0) / rate))
         return f"{rate:,.0f} {self._unit}/s" + (f", {left} left" if self.total else "")
 

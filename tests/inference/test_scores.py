@@ -156,6 +156,8 @@ def test_progress_shows_the_rate_and_the_time_left(terminal, monkeypatch, capsys
     assert ("━" in output.err) == (terminal == "1")
 
 
-def test_the_time_left_is_never_negative():
-    # A timed run that resumes after its last step has done more than its first guess of the total.
-    assert progress.ProgressBar("Training", 100, done=900).pace().endswith(" 0:00:00 left")
+def test_no_pace_is_made_up_and_the_time_left_is_never_negative():
+    bar = progress.ProgressBar("Training", 100, done=90)
+    assert bar.pace() == ""  # As in a run that resumes after its last step.
+    bar.advance(900)
+    assert bar.pace().endswith(" 0:00:00 left")

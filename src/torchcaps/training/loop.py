@@ -81,7 +81,7 @@ class Loop:
         self._checkpointer.save_metrics(self.state)
         with (
             deferred_signals() as signalled,
-            ProgressBar("Training", (epochs or 1) * size, done=done, shown=shown, unit=unit) as bar,
+            ProgressBar("Training", (epochs or 0) * size, done=done, shown=shown, unit=unit) as bar,
         ):
             ended = self._done() >= 1 and not self.state.images
             while not ended:
@@ -155,7 +155,8 @@ class Loop:
         epoch, ended = self._epoch, self.state
         line = self._line(validation)
         self.state = TrainState(step=ended.step, spent=ended.spent, metrics=[*ended.metrics, line])
-        bar.say(f"{bar.title}: loss {line['train_loss']:.4f}, {headline(line)}, {bar.pace()}")
+        parts = f"loss {line['train_loss']:.4f}", headline(line), bar.pace()
+        bar.say(f"{bar.title}: {', '.join(filter(None, parts))}")
         # Before the checkpoint, so that no interruption can make a callback miss an epoch.
         last = self._processes.on_rank_zero(self._stops_early) or self._done() >= 1
         due = self._processes.on_rank_zero(lambda: self._checkpointer.is_due(epoch_ended=True))
