@@ -12,6 +12,13 @@ MODELS = {model: model for model in ("capsnet", "ar-capsnet", "cnn")}
 COMPARISONS = {
     "three-epochs": Comparison(MODELS, epochs=3, memory=True),
     "small": Comparison({"{seed}": "ar-capsnet-small"}, recipe="digits", minutes=10, seeds=3),
+    "efficient": Comparison(
+        {"{seed}": "efficient-capsnet"},
+        recipe="digits",
+        minutes=25,
+        seeds=3,
+        settings={"validation": 0},
+    ),
     "equal-time": Comparison(MODELS, recipe="digits", minutes=25),
     "unaugmented": Comparison({"ar-capsnet": ("ar-capsnet", {"augmentation.shift": 0})}, epochs=3),
     "ablation": Comparison(

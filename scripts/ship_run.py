@@ -23,7 +23,7 @@ def main() -> None:
     weights, _ = layout.read_tensors(given.run / layout.WEIGHTS)
     weights |= {name: each.half() for name, each in weights.items() if name.startswith("decoder.")}
 
-    folder = Path(shipped.__file__).with_name("weights") / f"{record['model']['name']}.{given.data}"
+    folder = shipped._FOLDER / f"{record['model']['name']}.{given.data}"
     folder.mkdir()  # Programs may rely on a name's weights, so none is replaced.
     (folder / layout.RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     layout.write_tensors(folder / layout.WEIGHTS, weights, {})

@@ -27,6 +27,16 @@ _FEWEST_ROWS = 3  # Of the last map.
 _RECIPES = {
     # The paper's momentum of batch norm needs thousands of steps to forget its start.
     "default": {"batch_size": 64, "learning_rate": 3e-3, "options": {"momentum": 0.1}},
+    "digits": {
+        "optimizer": "muon",
+        "batch_size": 128,
+        "learning_rate": 6e-3,
+        "weight_decay": 0.06,
+        "warmup": 0.05,
+        "augmentation": {"rotation": 12, "scale": 0.12, "shear": 0.15, "elastic": 1.5, "fade": 0.5},
+        # Six times the paper's: the decoder draws better, and held-out digits are read as well.
+        "loss": {"reconstruction_weight": 0.003},
+    },
     # The rate falls by 3% in each epoch of MNIST. Shifts stand in for the authors' augmentation.
     "paper": {
         "epochs": 150,
