@@ -28,13 +28,20 @@ COMPARISONS = {
     "multimnist": Comparison({"capsnet": "capsnet", "cnn": "cnn"}, recipe="long", minutes=25),
     "overlapping": Comparison(
         {
-            "cnn-small": "cnn-small",
-            "capsnet-small-1": ("capsnet-small", {"iterations": 1}),
             "capsnet-small": "capsnet-small",
             "capsnet-small-digits": ("capsnet-small", {"recipe": "digits"}),
         },
         recipe="long",
         minutes=25,
+    ),
+    "controls": Comparison(
+        {
+            "cnn-small": "cnn-small",
+            "capsnet-small-1": ("capsnet-small", {"iterations": 1}),
+            "capsnet-small": "capsnet-small",
+        },
+        recipe="long",
+        minutes=15,
     ),
     "cifar": Comparison(
         {
@@ -68,8 +75,7 @@ def main() -> None:
     data = {
         "fashion": arguments.fashion,
         "affnist": f"generated-affnist:{arguments.mnist}",
-        "multimnist": f"multimnist:{arguments.mnist}",
-        "overlapping": f"multimnist:{arguments.mnist}",
+        **dict.fromkeys(("multimnist", "overlapping", "controls"), f"multimnist:{arguments.mnist}"),
         "cifar": arguments.cifar,
         "grid": arguments.cifar,
     }

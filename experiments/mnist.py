@@ -15,7 +15,7 @@ COMPARISONS = {
     "efficient": Comparison(
         {"{seed}": "efficient-capsnet"},
         recipe="digits",
-        minutes=25,
+        minutes=35,
         seeds=3,
         settings={"validation": 0},
     ),
