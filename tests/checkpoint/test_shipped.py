@@ -1,16 +1,18 @@
 import json
 
+import numpy as np
 import pytest
 from PIL import Image
 from support.runs import save_bars
 
 from torchcaps import TorchcapsError, create_model, load, save
+from torchcaps.analysis import perturb
 from torchcaps.checkpoint import read_run
 from torchcaps.cli import main
 from torchcaps.data import load_data
 from torchcaps.training import evaluate, train
 
-NAME = "ar-capsnet-small.mnist"
+NAME, EFFICIENT = "ar-capsnet-small.mnist", "efficient-capsnet.mnist"
 
 
 @pytest.fixture(autouse=True)
@@ -18,10 +20,23 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_weights_are_small_and_read_digits_without_a_download():
-    assert sum(file.stat().st_size for file in read_run(NAME).path.iterdir()) <= 3_000_000
-    result = evaluate(NAME)
+@pytest.mark.parametrize(("name", "size"), [(NAME, 3_000_000), (EFFICIENT, 4_000_000)])
+def test_the_weights_are_small_and_read_digits_without_a_download(name, size):
+    assert sum(file.stat().st_size for file in read_run(name).path.iterdir()) <= size
+    result = evaluate(name)
     assert (result["count"], result["split"]) == (1000, "test") and result["accuracy"] >= 0.99
+
+
+@pytest.mark.parametrize("digit", [0, 1, 8])
+def test_perturbations_change_a_digits_slant_and_thickness(digit):
+    test = load_data("mnist-sample").test
+    image = test.images([test.labels.tolist().index(digit)])[0]
+    ends = perturb(load(EFFICIENT), image).pictures[:, [0, -1], 0]
+    ink = ends.sum((2, 3), keepdims=True)
+    y, x = (axis - (axis * ends).sum((2, 3), keepdims=True) / ink for axis in np.mgrid[:28, :28])
+    degrees = np.degrees(np.arctan((x * y * ends).sum((2, 3)) / (y * y * ends).sum((2, 3))))
+    assert np.ptp(degrees, axis=1).max() > 10
+    assert (ink.max(1) / ink.min(1)).max() > 1.3
 
 
 def test_predict_and_report_take_the_name_and_leave_the_package_alone(tmp_path, capsys):

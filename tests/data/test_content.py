@@ -1,4 +1,4 @@
-"""`fit="content"`, on digits drawn with a thin pen, read by the shipped model."""
+"""`fit="content"`, on digits drawn with a thin pen, read by the shipped models."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from support.datasets import digits, noise
 from support.drawings import drawn
 
 import torchcaps
+from torchcaps.checkpoint.shipped import SHIPPED
 from torchcaps.data import Preprocessing
 
 
@@ -23,9 +24,9 @@ def photographed(digit):
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-@pytest.fixture(scope="module")
-def model():
-    return torchcaps.load("ar-capsnet-small.mnist").eval()
+@pytest.fixture(scope="module", params=SHIPPED)
+def model(request):
+    return torchcaps.load(request.param).eval()
 
 
 def answers(model, pictures, **settings):

@@ -26,8 +26,8 @@ def load(
     """Loads the model of a run folder, in evaluation mode.
 
     Args:
-        run: A folder written by `torchcaps train` or `save`, or "ar-capsnet-small.mnist", which
-            ships with the package.
+        run: A folder written by `torchcaps train` or `save`, or the name of weights that ship
+            with the package: "ar-capsnet-small.mnist" or "efficient-capsnet.mnist".
         device: Where to put the model; "auto" takes an accelerator if there is one.
         backend: "auto", "reference", "cpu" or "triton".
 

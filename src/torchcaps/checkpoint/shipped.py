@@ -8,7 +8,7 @@ from torchcaps.files import PathLike
 _FOLDER = Path(__file__).with_name("weights")
 
 # Each with the data that stands in for its own, so that no command needs a download.
-SHIPPED = {"ar-capsnet-small.mnist": "mnist-sample"}
+SHIPPED = {"ar-capsnet-small.mnist": "mnist-sample", "efficient-capsnet.mnist": "mnist-sample"}
 
 
 def is_shipped(run: PathLike) -> bool:

@@ -42,7 +42,7 @@ def evaluate(
     """Score a run on the test split of some data, or on all of it if there is none.
 
     Args:
-        run: A run folder, or ar-capsnet-small.mnist.
+        run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
         json: Print one JSON object.
         positive_class: Of two classes, the one whose recall is the sensitivity.

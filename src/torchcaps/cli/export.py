@@ -9,7 +9,7 @@ def export(run: Path, /, *, out: Path) -> None:
     """Write a run's model as one ONNX file, checked in onnxruntime.
 
     Args:
-        run: A run folder, or ar-capsnet-small.mnist.
+        run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
         out: The file to write, such as model.onnx.
     """
     from torchcaps.export import export_onnx

@@ -33,7 +33,7 @@ def predict(
     """Label pictures, signals or volumes.
 
     Args:
-        run: A run folder, or ar-capsnet-small.mnist.
+        run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
         images: Files, and folders to search for them.
         json: Print a JSON object on a line for each input.
         csv: Write a table to this file; - is standard output.

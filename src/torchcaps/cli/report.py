@@ -32,7 +32,7 @@ def report(
     """Show what a run learned, in one HTML page that needs no server.
 
     Args:
-        run: A run folder, or ar-capsnet-small.mnist.
+        run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
         out: The page to write. By default RUN/report.html (RUN.html for shipped weights), or none
             with --json.
