@@ -135,6 +135,10 @@ def overlapping() -> str:
     return _both_digits("overlapping")
 
 
+def controls() -> str:
+    return _both_digits("controls")
+
+
 def multimnist() -> str:
     return _both_digits("multimnist")
 
@@ -332,6 +336,7 @@ def filled(text: str) -> str:
         clutter_shares,
         affnist,
         overlapping,
+        controls,
         multimnist,
         fashion,
         cifar,
