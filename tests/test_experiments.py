@@ -69,7 +69,8 @@ def test_every_recorded_figure_has_a_valid_comparison(name):
     for title, each in script.COMPARISONS.items():
         shared = dict(each.keywords)
         seeds, recipe = range(shared.pop("seeds", 1)), shared.pop("recipe", "default")
-        resolve_rows(list(each.rows.values()), recipe, shared)  # Refuses any unknown key.
+        settings = shared.pop("settings", {})
+        resolve_rows(list(each.rows.values()), recipe, settings | shared)  # Refuses unknown keys.
         names |= {f"{title}/{key.format(seed=seed)}" for key in each.rows for seed in seeds}
     assert recorded and recorded.keys() <= names
 
@@ -86,6 +87,7 @@ def test_each_harder_comparison_gets_its_data(tmp_path, monkeypatch):
         "affnist": "generated-affnist:digits",
         "multimnist": "multimnist:digits",
         "overlapping": "multimnist:digits",
+        "controls": "multimnist:digits",
         "cifar": "photos",
         "grid": "photos",
     }
