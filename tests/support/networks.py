@@ -1,6 +1,8 @@
 """Narrow versions of every network."""
 
-from torchcaps import create_model
+import torch
+
+from torchcaps import create_model, nn, register_model
 
 _DECODER = {"decoder_hidden": (16, 16)}
 NARROW = {
@@ -24,3 +26,12 @@ NARROW = {
 
 def narrow(name, *arguments, **options):
     return create_model(name, *arguments, **{**NARROW[name], **options})
+
+
+def register_own_head():
+    """A user's network around a `CapsuleHead` with its defaults. Stored runs depend on it."""
+
+    @register_model("own-head")
+    def build(shape, classes):
+        stem = torch.nn.Conv2d(shape[0], 4, 3, stride=2)
+        return torch.nn.Sequential(stem, torch.nn.ReLU(), nn.CapsuleHead(4, classes))
