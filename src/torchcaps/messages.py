@@ -13,7 +13,7 @@ from torchcaps.errors import TorchcapsError, TorchcapsWarning
 
 notice = logging.getLogger("torchcaps").info
 
-INPUTS = {1: "signals", 2: "images", 3: "volumes"}  # By their number of axes.
+NOUNS = {1: "signal", 2: "image", 3: "volume"}  # One input, by its number of axes.
 _REORDERING = {chr(code) for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from support.runs import TINY, bars, train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning, create_model, load, progress
-from torchcaps.inference.metrics import measure
+from torchcaps.tasks import Classification, task_of
 from torchcaps.training import evaluate, predict, write_csv
 
 
@@ -20,7 +20,7 @@ def run(tmp_path_factory):
 
 def test_figures_for_one_label():
     scores = torch.eye(4)[[0, 0, 1, 1, 0, 3]]
-    result = measure(scores, torch.tensor([0, 0, 0, 1, 2, 2]), "abcd")
+    result = Classification().metrics(scores, torch.tensor([0, 0, 0, 1, 2, 2]), "abcd")
     assert (result["accuracy"], result["count"]) == (0.5, 6)
     assert result["balanced_accuracy"] == pytest.approx((2 / 3 + 1 + 0) / 3)
     assert result["confusion_matrix"] == [[2, 1, 0, 0], [0, 1, 0, 0], [1, 0, 0, 1], [0, 0, 0, 0]]
@@ -32,7 +32,7 @@ def test_figures_for_one_label():
 def test_figures_for_several_labels():
     scores = torch.tensor([[0.9, 0.2, 0], [0.8, 0.2, 0], [0.6, 0.2, 0], [0.1, 0.2, 0]])
     labels = torch.tensor([[1, 0, 0], [0, 0, 0], [1, 1, 0], [0, 0, 0]], dtype=torch.bool)
-    result = measure(scores, labels, "abc")
+    result = task_of(labels).metrics(scores, labels, "abc")
     precisions = [each["average_precision"] for each in result["classes"].values()]
     assert precisions == [pytest.approx((1 + 2 / 3) / 2), 0.25, None]
     assert result["mean_average_precision"] == pytest.approx((5 / 6 + 0.25) / 2)
@@ -42,7 +42,7 @@ def test_figures_for_several_labels():
 def test_the_highest_scores_answer_for_as_many_labels_as_an_image_has():
     scores = torch.tensor([[0.3, 0.2, 0.1]] * 4)
     labels = torch.tensor([[1, 1, 0], [1, 0, 1], [0, 1, 0], [0, 0, 0]], dtype=torch.bool)
-    result = measure(scores, labels, "abc")
+    result = task_of(labels).metrics(scores, labels, "abc")
     assert (result["top_k_accuracy"], result["top_k_recall"]) == (1 / 3, 3 / 5)
 
 

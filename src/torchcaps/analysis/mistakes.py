@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchcaps.analysis.inference import batch_size, present_classes
 from torchcaps.devices import host_by_default
-from torchcaps.inference.metrics import task_for
-from torchcaps.inference.scoring import THRESHOLD, score
+from torchcaps.inference.scoring import score
 from torchcaps.models import Classifier
+from torchcaps.tasks import THRESHOLD, task_for
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

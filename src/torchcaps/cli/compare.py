@@ -36,7 +36,7 @@ def compare(
         seed: The first seed; the others count up from it.
         json: Print one JSON object.
     """
-    data_options = data_flags.keywords()
+    data_options = flags.data_keywords(data_flags)
     with stopping_politely(f"The same command continues {out}."):
         from torchcaps import comparison
         from torchcaps.comparison.folder import PAGE

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
-
+from torchcaps.cli import flags
 from torchcaps.cli.terminal import is_later_process, show, show_table
-from torchcaps.messages import INPUTS
+from torchcaps.messages import NOUNS
 
 _OVERALL = {
     "balanced_accuracy": "Balanced accuracy",
@@ -29,29 +28,20 @@ def evaluate(
     data: str | None = None,
     json: bool = False,
     positive_class: str | None = None,
-    label_column: str | None = None,
-    split_column: str | None = None,
-    group_column: str | None = None,
-    group_folders: Annotated[bool | None, Parameter(negative="--no-group-folders")] = None,
-    skip_damaged: Annotated[bool | None, Parameter(negative="--no-skip-damaged")] = None,
-    channels_last: Annotated[bool | None, Parameter(negative="--channels-first")] = None,
     batch_size: int = 128,
     device: str = "auto",
     precision: str = "float32",
+    reading: flags.ReadingFlags = flags.READING,
 ) -> None:
     """Score a run on the test split of some data, or on all of it if there is none.
+
+    The flags for reading data are by default the run's.
 
     Args:
         run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
         json: Print one JSON object.
         positive_class: Of two classes, the one whose recall is the sensitivity.
-        label_column: The heading of a table's labels. Like the next few, by default the run's.
-        split_column: The heading of a table's splits.
-        group_column: The heading of a table's groups, such as patients.
-        group_folders: The folders inside each class's folder are such groups.
-        skip_damaged: Go on, with a warning, without pictures that cannot be read.
-        channels_last: The layout of arrays whose shape leaves it open.
         batch_size: The most inputs in one pass.
         device: cpu, cuda, cuda:1, mps and so on.
         precision: float32, bfloat16, float16 or auto.
@@ -68,17 +58,12 @@ def evaluate(
         device=device,
         precision=precision,
         positive_class=positive_class,
-        label_column=label_column,
-        split_column=split_column,
-        group_column=group_column,
-        group_folders=group_folders,
-        skip_damaged=skip_damaged,
-        channels_last=channels_last,
+        **reading.given(),
     )
     if json:
         print(dumps(result))
     else:
-        _show_result(result, INPUTS[read_record(run).preprocessing.dims])
+        _show_result(result, f"{NOUNS[read_record(run).preprocessing.dims]}s")
 
 
 def _show_result(result: Mapping[str, Any], noun: str) -> None:

@@ -1,11 +1,12 @@
-"""The flags that `train` and `compare` share."""
+"""The flags that several commands share."""
 
-from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import asdict, dataclass, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 from cyclopts import Group, Parameter
 
 from torchcaps.cli import values
+from torchcaps.data_options import ABOUT, DataOptions, ReadingOptions
 
 REPEATED = Parameter(show_default=False, json_list=False)
 
@@ -45,45 +46,28 @@ class RecipeFlags:
         return keywords | {"options": values.model_options(models, "--option", self.option)}
 
 
-@Parameter(name="*", group=Group("Data", sort_key=2))
-@dataclass(frozen=True, kw_only=True)
-class DataFlags:
-    """How the data is read.
+def _flags(options: type[ReadingOptions]) -> type:
+    """The options as a group of flags."""
+    kinds = get_type_hints(options) | {"image_size": str | None}
+    flags = [
+        (name, Annotated[kinds[name], Parameter(negative=ABOUT[name]["opposite"] or ())], None)
+        for name in options.names()
+    ]
+    made = make_dataclass(options.__name__, flags, bases=(options,), frozen=True, kw_only=True)
+    made.__doc__, made.__module__ = options.__doc__, __name__
+    return Parameter(name="*", group=Group("Data", sort_key=2))(made)
 
-    Args:
-        dims: 1 for signals, 2 for images (the default), 3 for volumes.
-        image_size: A side or a length, HEIGHTxWIDTH, or DEPTHxHEIGHTxWIDTH.
-            By default the images' own, up to 224.
-        fit: How images of other proportions are resized. By default stretch; content finds the
-            ink and centres it, as in MNIST.
-        pixel_range: The raw values of black and white in arrays. By default measured.
-        channels_last: The layout of arrays whose shape leaves it open.
-        label_column: The heading of a table's labels.
-        split_column: The heading of a table's splits, or of a flag that marks validation rows.
-        group_column: The heading of a table's patients or objects. None lies in two splits.
-        group_folders: Likewise for folders CLASS/PATIENT/.
-        skip_damaged: Go on without pictures that cannot be read.
-        multi_label: Whether an image has any number of labels. By default the labels decide.
-    """
 
-    dims: Literal[1, 2, 3] | None = None
-    image_size: str | None = None
-    fit: Literal["stretch", "crop", "pad", "content"] | None = None
-    pixel_range: tuple[float, float] | None = None
-    channels_last: Annotated[bool | None, Parameter(negative="--channels-first")] = None
-    label_column: str | None = None
-    split_column: str | None = None
-    group_column: str | None = None
-    group_folders: bool = False
-    skip_damaged: bool = False
-    multi_label: Annotated[bool | None, Parameter(negative="--single-label")] = None
+if TYPE_CHECKING:
+    DataFlags, ReadingFlags = DataOptions, ReadingOptions
+else:
+    DataFlags, ReadingFlags = _flags(DataOptions), _flags(ReadingOptions)
 
-    def keywords(self) -> dict[str, Any]:
-        """Those of `load_data` that were given."""
-        given = {key: v for key, v in asdict(self).items() if v != getattr(DataFlags, key)}
-        if self.image_size is not None:
-            given["image_size"] = values.image_size(self.image_size)
-        return given
+
+def data_keywords(flags: DataOptions) -> dict[str, Any]:
+    """The keywords of `load_data` that were given."""
+    size = flags.image_size
+    return flags.given() | ({} if size is None else {"image_size": values.image_size(str(size))})
 
 
 @Parameter(name="*", group=Group("Machine", sort_key=3))
@@ -107,4 +91,5 @@ class MachineFlags:
         return asdict(self)
 
 
-RECIPE, DATA, MACHINE = RecipeFlags(), DataFlags(), MachineFlags()  # With no flag given.
+# With no flag given.
+RECIPE, DATA, READING, MACHINE = RecipeFlags(), DataFlags(), ReadingFlags(), MachineFlags()

@@ -2,10 +2,8 @@
 
 from json import dumps
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
-
+from torchcaps.cli import flags
 from torchcaps.cli.terminal import is_later_process, show
 
 
@@ -22,14 +20,11 @@ def report(
     seed: int = 0,
     device: str = "auto",
     positive_class: str | None = None,
-    label_column: str | None = None,
-    split_column: str | None = None,
-    group_column: str | None = None,
-    group_folders: Annotated[bool | None, Parameter(negative="--no-group-folders")] = None,
-    skip_damaged: Annotated[bool | None, Parameter(negative="--no-skip-damaged")] = None,
-    channels_last: Annotated[bool | None, Parameter(negative="--channels-first")] = None,
+    reading: flags.ReadingFlags = flags.READING,
 ) -> None:
     """Show what a run learned, in one HTML page that needs no server.
+
+    The flags for reading data are by default the run's.
 
     Args:
         run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
@@ -44,12 +39,6 @@ def report(
         seed: Decides which images are sampled, and the controls.
         device: cpu, cuda and so on; auto takes an accelerator if there is one.
         positive_class: Of two classes, the one whose recall is the sensitivity.
-        label_column: The heading of a table's labels. Like the next few, by default the run's.
-        split_column: The heading of a table's splits.
-        group_column: The heading of a table's groups, such as patients.
-        group_folders: The folders inside each class's folder are such groups.
-        skip_damaged: Go on, with a warning, without pictures that cannot be read.
-        channels_last: The layout of arrays whose shape leaves it open.
     """
     if is_later_process():
         return
@@ -68,13 +57,8 @@ def report(
         seed=seed,
         device=device,
         positive_class=positive_class,
-        label_column=label_column,
-        split_column=split_column,
-        group_column=group_column,
-        group_folders=group_folders,
-        skip_damaged=skip_damaged,
-        channels_last=channels_last,
         progress=True,
+        **reading.given(),
     )
     if json:
         print(dumps(figures))

@@ -34,7 +34,7 @@ def train(
         overwrite: Replace the run in --out, once the new one has weights.
         tensorboard: Log each epoch for TensorBoard, in the run's folder tensorboard.
     """
-    data_options = data_flags.keywords()
+    data_options = flags.data_keywords(data_flags)
     with stopping_politely(f"The same command with --resume continues {out}."):
         from torchcaps import training
         from torchcaps.training.validation import headline

@@ -13,8 +13,8 @@ from torchcaps.comparison.design import Design, Trial
 from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.rows import ResolvedRow
 from torchcaps.inference.evaluation import figures
-from torchcaps.inference.metrics import task_for
 from torchcaps.inference.statistics import accuracy_interval, difference_interval
+from torchcaps.tasks import task_for
 from torchcaps.training.plan import as_json
 from torchcaps.training.recipe_files import flattened
 

@@ -6,11 +6,14 @@ from torchcaps.data.loading import load_data
 from torchcaps.data.pictures import read_image
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.splits import Data, Draw, Split
+from torchcaps.data_options import DataOptions, ReadingOptions
 
 __all__ = [
     "Data",
+    "DataOptions",
     "Draw",
     "Preprocessing",
+    "ReadingOptions",
     "Split",
     "augment",
     "find_images",

@@ -15,6 +15,7 @@ from torchcaps.data.parts import Drawing, rows_per_chunk
 from torchcaps.data.pixels import Shape, as_array, as_unit
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.errors import TorchcapsError
+from torchcaps.tasks import Task, task_for, task_of
 
 Indices = torch.Tensor | np.ndarray | slice | Sequence[int]
 
@@ -68,6 +69,11 @@ class Split:
     def labels(self) -> torch.Tensor:
         """Class indices, int64 [N]; for multi-label data, bool [N,J]."""
         return torch.from_numpy(self._labels())
+
+    @property
+    def task(self) -> Task:
+        """What the labels mean."""
+        return task_of(self.labels)
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -133,6 +139,10 @@ class Split:
         for start in range(0, len(self), batch_size):
             rows = slice(start, start + batch_size)
             yield self.images(rows), self.labels[rows]
+
+    def with_inputs(self, shape: Shape, inputs: Callable[[np.ndarray], np.ndarray]) -> "Split":
+        """The same cases with other inputs, such as features, which a function gives by row."""
+        return Split(shape, self._labels, inputs, self._name, groups=self._groups)
 
     def _rows(self, indices: Indices) -> np.ndarray:
         count = len(self)
@@ -216,6 +226,11 @@ class Data:
     source: str
     summary: tuple[str, ...] = ()
     ignored_options: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> Task:
+        """What the labels mean."""
+        return task_for(self.multi_label)
 
     def fingerprint(self) -> str:
         """A hash of the class names and of every training and validation pixel, label and group.

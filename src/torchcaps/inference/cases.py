@@ -14,6 +14,7 @@ from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED, is_shipped, run_folder
 from torchcaps.data import Data, Split, load_data
 from torchcaps.data.readers import can_open, describe, generated
+from torchcaps.data_options import as_flags
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.inference.scoring import preprocessing_of
@@ -83,7 +84,7 @@ def _loader(run: Run | Classifier, given: Mapping[str, Any]) -> _Load:
     def load(source: Any, **recorded: Any) -> Data:
         data = read(source, **{**recorded, **given})
         if unused := {key: given[key] for key in data.ignored_options if key in given}:
-            raise TorchcapsError(f"{_flags(unused)} does not apply to {data.source}")
+            raise TorchcapsError(f"{as_flags(unused)} does not apply to {data.source}")
         return data
 
     return load
@@ -109,11 +110,13 @@ def _of_run(run: Run, load: _Load, source: Any, given: dict[str, Any]) -> Cases:
     data, used = known.as_divided(load(source, **recorded)), recorded | given
     differing = {key: value for key, value in given.items() if value != recorded.get(key)}
     if differing and known.options is not None:
-        notice("Data: %s, but with %s, unlike in training.", data.source, _flags(differing))
+        notice("Data: %s, but with %s, unlike in training.", data.source, as_flags(differing))
         return _cases(data, source, used, digests)
     changed = known.changed_splits(data, source)
     if not changed:
-        notice("Data: %s, as in training%s.", data.source, f", with {_flags(used)}" if used else "")
+        notice(
+            "Data: %s, as in training%s.", data.source, f", with {as_flags(used)}" if used else ""
+        )
     elif known.options is not None:
         warn(f"{data.source} has changed since training, in its {' and '.join(changed)} data")
     else:
@@ -165,13 +168,13 @@ def _of_other_data(
         if not carried:
             raise
         raise TorchcapsError(
-            f"{error} (read with the run's {_flags(carried)}; give a flag to replace its value)"
+            f"{error} (read with the run's {as_flags(carried)}; give a flag to replace its value)"
         ) from error
     unused = {key: carried.pop(key) for key in data.ignored_options if key in carried}
     if carried:
-        notice("%s is read with the run's %s.", data.source, _flags(carried))
+        notice("%s is read with the run's %s.", data.source, as_flags(carried))
     if unused:
-        _caution("The run's %s does not apply to %s.", _flags(unused), data.source)
+        _caution("The run's %s does not apply to %s.", as_flags(unused), data.source)
     for line in data.summary:
         notice("%s", line)
     return _cases(data, source, carried | given, digests)
@@ -266,15 +269,3 @@ def _count_in_seen_groups(split: Split, digests: provenance.Digests) -> int | No
     if groups is None or "groups" not in digests:
         return None
     return int(np.isin(groups, digests["groups"]).sum())
-
-
-def _flags(options: Mapping[str, Any]) -> str:
-    """Options as they are given on the command line."""
-    flags = []
-    for key, value in options.items():
-        name = key.replace("_", "-")
-        if value is False:
-            flags.append("--channels-first" if key == "channels_last" else f"--no-{name}")
-        else:
-            flags.append(f"--{name}" if value is True else f"--{name} {value}")
-    return " ".join(flags)

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcaps.data_options import ReadingOptions
 from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.inference.cases import open_cases
-from torchcaps.inference.metrics import correct, measure
 from torchcaps.inference.precision import choose_precision
 from torchcaps.inference.scoring import capped_batch_size, opened, score
 from torchcaps.inference.statistics import accuracy_interval, roc_auc
-from torchcaps.messages import INPUTS, unknown
+from torchcaps.messages import NOUNS, unknown
 from torchcaps.models import Classifier
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
+from torchcaps.tasks import task_of
 
 
 @host_by_default()
@@ -31,13 +32,8 @@ def evaluate(
     device: str | torch.device = "auto",
     precision: str = "float32",
     progress: bool = True,
-    label_column: str | None = None,
-    channels_last: bool | None = None,
-    split_column: str | None = None,
-    group_column: str | None = None,
-    group_folders: bool | None = None,
-    skip_damaged: bool | None = None,
     positive_class: str | None = None,
+    **reading: Any,
 ) -> dict[str, Any]:
     """Scores the test split of the data, or all of it if there is none.
 
@@ -50,14 +46,10 @@ def evaluate(
         device: Where a run folder's model is put.
         precision: "float32", "bfloat16", "float16" or "auto".
         progress: Whether to show progress on standard error.
-        label_column: As for `load_data`. Like the next five, by default the run's.
-        channels_last: As for `load_data`.
-        split_column: As for `load_data`.
-        group_column: As for `load_data`.
-        group_folders: As for `load_data`.
-        skip_damaged: As for `load_data`. For other data than the run's own, by default false.
         positive_class: Of two classes, the one whose recall is the sensitivity. By default the
             second.
+        **reading: Any of the `torchcaps.data.ReadingOptions`, such as `label_column`. By default
+            the run's, except that other data than its own is read without `skip_damaged`.
 
     Returns:
         Plain JSON values: `accuracy`, its 95% `accuracy_interval`, `roc_auc`, `count`, `split`
@@ -75,19 +67,12 @@ def evaluate(
         (1000, 'test', True)
     """
     checked("batch_size", Count, batch_size)
+    options = ReadingOptions.of(reading).given()
     model, _, place = opened(run, device)
     precision, batch_size = choose_precision(precision, place), capped_batch_size(model, batch_size)
     positive = None if positive_class is None else positive_index(model, str(positive_class))
-    options = {
-        "label_column": label_column,
-        "channels_last": channels_last,
-        "split_column": split_column,
-        "group_column": group_column,
-        "group_folders": group_folders,
-        "skip_damaged": skip_damaged,
-    }
     cases = open_cases(run, data, options)
-    split, unit = cases.split, INPUTS[model.config.dims]
+    split, unit = cases.split, f"{NOUNS[model.config.dims]}s"
     with ProgressBar("Evaluating", len(split), shown=progress, unit=unit) as bar:
         scores = score(
             model, split, batch_size=batch_size, precision=precision, progress=bar.advance
@@ -103,16 +88,17 @@ def figures(
     positive: int | None = None,
 ) -> dict[str, Any]:
     """The metrics of validation, with intervals and ROC AUC. Of two classes, 1 is `positive`."""
-    found, right = measure(scores, labels, names), correct(scores, labels).numpy()
+    task = task_of(labels)
+    found, right = task.metrics(scores, labels, names), task.correct(scores, labels).numpy()
     found["accuracy_interval"] = list(accuracy_interval(right, groups))
     found["group_count"] = None if groups is None else len(np.unique(groups))
-    present = (labels if labels.dim() == 2 else labels[:, None] == torch.arange(len(names))).numpy()
+    present = task.present(labels, len(names)).numpy()
     areas = list(map(roc_auc, scores.numpy().T, present.T))
     for each, area in zip(found["classes"].values(), areas, strict=True):
         each["roc_auc"] = area
     known = [area for area in areas if area is not None]
     found["roc_auc"] = fmean(known) if known else None
-    if labels.dim() == 1 and len(names) == 2:
+    if not task.multi_label and len(names) == 2:
         positive = 1 if positive is None else positive
         found["positive_class"] = names[positive]
         for key, index in ("sensitivity", positive), ("specificity", 1 - positive):

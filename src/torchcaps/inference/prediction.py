@@ -19,7 +19,6 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.inference.familiarity import familiarity
 from torchcaps.inference.scoring import (
-    THRESHOLD,
     capped_batch_size,
     finite,
     forward_batches,
@@ -29,6 +28,7 @@ from torchcaps.messages import format_list, warn
 from torchcaps.models import Classifier, Output
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
+from torchcaps.tasks import THRESHOLD
 
 Explain = Callable[[Classifier, Tensor, Sequence[str]], Sequence[Path]]
 

@@ -18,7 +18,6 @@ from torchcaps.models.base import evaluating
 
 T = TypeVar("T")
 
-THRESHOLD = 0.5  # With several labels, a class is present if its score is above this.
 _MAX_BATCH_VALUES = 2**22
 
 

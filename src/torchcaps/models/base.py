@@ -17,6 +17,7 @@ from torchcaps.nn.routed import RoutedLayer
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
 from torchcaps.ops.precision import at_least_float32, result_dtype
 from torchcaps.settings import Amount, Count
+from torchcaps.tasks import Task, task_for
 
 
 class Classifier(nn.Module):
@@ -87,6 +88,11 @@ class Classifier(nn.Module):
         if self.decoder is None:
             raise ValueError(f"this {self.name} has no decoder")
         return self.decoder(capsules, classes)
+
+    @property
+    def task(self) -> Task:
+        """What its labels and scores mean."""
+        return task_for(self.multi_label)
 
     @property
     def excludes_classes(self) -> bool:

@@ -26,13 +26,14 @@ from torchcaps.data.labels import group_names
 from torchcaps.data.parts import index_name
 from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
-from torchcaps.inference.scoring import THRESHOLD, finite, forward_batches
+from torchcaps.inference.scoring import finite, forward_batches
 from torchcaps.models import Output
 from torchcaps.models.base import evaluating
 from torchcaps.nn import set_backend
 from torchcaps.ops.backends import Backend
 from torchcaps.sklearn import inputs
 from torchcaps.sklearn.pickling import packed_registration, restore_registration
+from torchcaps.tasks import THRESHOLD
 from torchcaps.training import train
 
 _BATCH_SIZE = 128
@@ -240,7 +241,7 @@ class CapsNetClassifier(
             if out.capsules is not None:
                 return out.capsules
             with evaluating(self.model_):
-                return self.model_._traced_features(images)
+                return self.model_.trace(images).features
 
         return self._outputs(rows, features).flatten(1).numpy()
 

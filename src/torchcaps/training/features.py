@@ -58,7 +58,7 @@ def features_of(split: Split, encoder: nn.Module, precision: str, *, progress: b
             raise TorchcapsError(
                 f"cannot use the cache {path}: {error}. Delete it, or set TORCHCAPS_CACHE."
             ) from error
-    return Split(shape, split.labels.numpy, features.__getitem__, split.name)
+    return split.with_inputs(shape, features.__getitem__)
 
 
 def _gathered(

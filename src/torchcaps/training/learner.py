@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from torchcaps.checkpoint.model import load_weights
 from torchcaps.errors import TorchcapsError
-from torchcaps.inference.metrics import task_for
 from torchcaps.inference.precision import computing_in, without_tf32
 from torchcaps.models import Classifier, capsule_loss
+from torchcaps.tasks import task_for
 from torchcaps.training import seeds
 from torchcaps.training.batches import Batch
 from torchcaps.training.distributed import Processes

@@ -11,7 +11,7 @@ import torch
 from torchcaps.data import Data
 from torchcaps.devices import to_device
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import INPUTS, notice, warn
+from torchcaps.messages import NOUNS, notice, warn
 from torchcaps.models.base import evaluating
 from torchcaps.progress import ProgressBar
 from torchcaps.training import health
@@ -76,7 +76,7 @@ class Loop:
     def run(self, progress: bool, finish: Callable[[], None]) -> None:
         """Trains, then calls `finish`. On Ctrl-C or SIGTERM, saves and passes the signal on."""
         size, shown = self._batches.images_per_epoch, progress and self._processes.is_rank_zero
-        epochs, unit = self._recipe.epochs, INPUTS[self._learner.model.config.dims]
+        epochs, unit = self._recipe.epochs, f"{NOUNS[self._learner.model.config.dims]}s"
         done = (self._epoch - 1) * size + self.state.images
         self._checkpointer.save_metrics(self.state)
         with (

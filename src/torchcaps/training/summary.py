@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcaps.data import Split
-from torchcaps.messages import INPUTS, notice, warn
+from torchcaps.messages import NOUNS, notice, warn
 from torchcaps.models.adaptation import format_size
 from torchcaps.training.batches import epoch_rows
 from torchcaps.training.plan import Plan
@@ -34,7 +34,7 @@ def announce(plan: Plan, machine: Mapping[str, Any]) -> None:
 
 
 def _announce_data(plan: Plan) -> None:
-    data, recipe, kind = plan.data, plan.recipe, INPUTS[plan.model.config.dims]
+    data, recipe, kind = plan.data, plan.recipe, f"{NOUNS[plan.model.config.dims]}s"
     for line in data.summary:
         notice("%s", line)
     notice(

@@ -21,21 +21,17 @@ from torchcaps.devices import fork_rng, host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import choose_precision
 from torchcaps.messages import notice, unknown
-from torchcaps.models import Classifier
 from torchcaps.models.registry import default_model
 from torchcaps.ops.backends import BACKENDS, Backend, describe_backends
 from torchcaps.settings import Amount, CountOrZero, as_table, checked
 from torchcaps.training import resuming
-from torchcaps.training.batches import Batches
-from torchcaps.training.calibration import calibrate
 from torchcaps.training.callbacks import Callback
-from torchcaps.training.checkpointer import Checkpointer, TrainState
+from torchcaps.training.checkpointer import Checkpointer
 from torchcaps.training.distributed import Processes, process_group
-from torchcaps.training.features import with_features
 from torchcaps.training.finetuning import InitialWeights
+from torchcaps.training.fitting import fit
 from torchcaps.training.learner import Learner
-from torchcaps.training.loop import Loop
-from torchcaps.training.plan import Plan, as_json, check_settings, check_trainable, make_plan
+from torchcaps.training.plan import as_json, check_settings, check_trainable, make_plan
 from torchcaps.training.recipe_files import merged, own_recipe, read_recipe
 from torchcaps.training.summary import announce
 
@@ -204,39 +200,8 @@ def train(
         if previous is not None and state.step and processes.is_rank_zero:
             notice("Resuming after step %d.", state.step)
             resuming.warn_of_other_machine(previous, machine)
-        _fit(learner, plan, checkpointer, state, training, callbacks, progress)
+        fit(learner, plan, checkpointer, state, training, callbacks, progress)
         return processes.on_rank_zero(lambda: read_run(folder))
-
-
-def _fit(
-    learner: Learner,
-    plan: Plan,
-    checkpointer: Checkpointer,
-    state: TrainState,
-    training: dict[str, Any],
-    callbacks: Sequence[Callback],
-    progress: bool,
-) -> None:
-    data, recipe, processes = plan.data, plan.recipe, learner.processes
-    if (encoder := plan.model._frozen_encoder()) is not None:
-        learner.takes_features = recipe.augmentation.is_off and not plan.train.is_generated
-        if learner.takes_features:
-            data = with_features(data, encoder, learner.precision, processes, progress=progress)
-        else:
-            notice("The images change in every epoch, so the backbone encodes them anew each time.")
-    assert data.train is not None
-    batches = Batches(data.train, recipe, training["seed"], processes)
-    loop = Loop(learner, data, batches, checkpointer, state, callbacks)
-
-    def calibrated(model: Classifier) -> bool:
-        with learner.reading_batches(model):
-            return calibrate(model, data, recipe.batch_size)
-
-    def finish() -> None:
-        ending = {"finished": True, "kept_epoch": loop.kept_epoch}
-        checkpointer.finish(training | ending, calibrated)
-
-    loop.run(progress, finish)
 
 
 def situation_of(options: Mapping[str, Any], dims: int | None) -> str | None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchcaps.data import Data, Split
 from torchcaps.devices import to_device
-from torchcaps.inference.metrics import MultiLabel, SingleLabel, task_for
 from torchcaps.inference.scoring import forward_batches
 from torchcaps.models import capsule_loss
+from torchcaps.tasks import MultiLabel, Task, task_for
 from torchcaps.training import health
 from torchcaps.training.learner import Learner
 
@@ -89,7 +89,7 @@ def epochs_without_progress(metrics: Sequence[Mapping[str, Any]]) -> int:
     return len(metrics) - max(metrics, key=_selection_figure)["epoch"]
 
 
-def _task(line: Mapping[str, Any]) -> SingleLabel | MultiLabel:
+def _task(line: Mapping[str, Any]) -> Task:
     return task_for(f"validation_{MultiLabel.selection_metric}" in line)
 
 

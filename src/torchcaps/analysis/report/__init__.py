@@ -10,6 +10,7 @@ from torchcaps import files
 from torchcaps.analysis.report.figures import figures
 from torchcaps.analysis.report.findings import gather
 from torchcaps.analysis.report.subject import open_compared, open_subject
+from torchcaps.data_options import ReadingOptions
 from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.evaluation import positive_index
@@ -26,14 +27,9 @@ def make_report(
     image: int | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
-    label_column: str | None = None,
-    channels_last: bool | None = None,
-    split_column: str | None = None,
-    group_column: str | None = None,
-    group_folders: bool | None = None,
-    skip_damaged: bool | None = None,
     positive_class: str | None = None,
     progress: bool = True,
+    **reading: Any,
 ) -> dict[str, Any]:
     """Analyses a run on the test split of `data`, or on all of it if it has none.
 
@@ -47,14 +43,9 @@ def make_report(
         image: The index of an image to show first among the examples.
         seed: Decides which images are sampled, and the controls.
         device: Where to run the models; "auto" takes an accelerator if there is one.
-        label_column: As for `evaluate`.
-        channels_last: As for `evaluate`.
-        split_column: As for `evaluate`.
-        group_column: As for `evaluate`.
-        group_folders: As for `evaluate`.
-        skip_damaged: As for `evaluate`.
         positive_class: As for `evaluate`.
         progress: Whether to show a progress bar on standard error.
+        **reading: As for `evaluate`.
 
     Returns:
         The page's figures as plain JSON values; docs/analysis.md lists them.
@@ -74,14 +65,7 @@ def make_report(
     if not 0 <= seed < 2**63:
         raise TorchcapsError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     page = None if out is None else _checked_destination(Path(out))
-    options = {
-        "label_column": label_column,
-        "channels_last": channels_last,
-        "split_column": split_column,
-        "group_column": group_column,
-        "group_folders": group_folders,
-        "skip_damaged": skip_damaged,
-    }
+    options = ReadingOptions.of(reading).given()
     subject = open_subject(run, data, options, device)
     positive = (
         None if positive_class is None else positive_index(subject.model, str(positive_class))

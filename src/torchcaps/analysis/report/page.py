@@ -13,8 +13,8 @@ from torchcaps.analysis.report import charts, pictures, routing_maps
 from torchcaps.analysis.report.figures import Figures
 from torchcaps.analysis.report.findings import MAX_PERTURBED_VALUES, Findings
 from torchcaps.inference.statistics import decimals, format_interval, format_percent, roc_curve
+from torchcaps.messages import NOUNS
 
-_NOUNS = {1: "signal", 2: "image", 3: "volume"}
 _MAX_CONFUSED_PAIRS = 8
 # Control characters, overrides of the writing direction, and the stand-ins for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,7 +39,7 @@ def render(findings: Findings, figures: Figures) -> str:
         charts=charts,
         pictures=pictures,
         input_at=lambda row: split.images([row])[0].numpy(),
-        noun=_NOUNS[dims],
+        noun=NOUNS[dims],
     )
     names, draws = figures["class_names"], decoded and figures["decoder"]["beats_mean_picture"]
     with charts.style():

@@ -1,0 +1,46 @@
+"""Taking a planned training through its epochs, from its inputs or from cached features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchcaps.messages import notice
+from torchcaps.models import Classifier
+from torchcaps.training.batches import Batches
+from torchcaps.training.calibration import calibrate
+from torchcaps.training.callbacks import Callback
+from torchcaps.training.checkpointer import Checkpointer, TrainState
+from torchcaps.training.features import with_features
+from torchcaps.training.learner import Learner
+from torchcaps.training.loop import Loop
+from torchcaps.training.plan import Plan
+
+
+def fit(
+    learner: Learner,
+    plan: Plan,
+    checkpointer: Checkpointer,
+    state: TrainState,
+    training: dict[str, Any],
+    callbacks: Sequence[Callback],
+    progress: bool,
+) -> None:
+    data, recipe, processes = plan.data, plan.recipe, learner.processes
+    if (encoder := plan.model._frozen_encoder()) is not None:
+        learner.takes_features = recipe.augmentation.is_off and not plan.train.is_generated
+        if learner.takes_features:
+            data = with_features(data, encoder, learner.precision, processes, progress=progress)
+        else:
+            notice("The images change in every epoch, so the backbone encodes them anew each time.")
+    assert data.train is not None
+    batches = Batches(data.train, recipe, training["seed"], processes)
+    loop = Loop(learner, data, batches, checkpointer, state, callbacks)
+
+    def calibrated(model: Classifier) -> bool:
+        with learner.reading_batches(model):
+            return calibrate(model, data, recipe.batch_size)
+
+    def finish() -> None:
+        ending = {"finished": True, "kept_epoch": loop.kept_epoch}
+        checkpointer.finish(training | ending, calibrated)
+
+    loop.run(progress, finish)
