@@ -4,8 +4,6 @@ import difflib
 import logging
 import unicodedata
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -48,10 +46,13 @@ def unknown(what: str, name: str, known: Iterable[str]) -> TorchcapsError:
 
 @contextmanager
 def reading(where: object) -> Iterator[None]:
-    """Turn the failures of opening and unpacking a file into errors that name it."""
+    """Turn whatever a library raises on a missing or damaged file into an error that names it."""
     try:
         yield
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+    except (TorchcapsError, MemoryError, Warning):
+        raise
+    except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise TorchcapsError(f"{where} cannot be read: {error.strerror}") from error
-        raise TorchcapsError(f"{where} is damaged or cut short: {error}") from error
+        cause = " ".join(str(error).split())
+        raise TorchcapsError(f"{where} is damaged or cut short: {cause}") from error

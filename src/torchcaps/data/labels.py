@@ -11,7 +11,6 @@ import numpy as np
 
 from torchcaps.data import limits
 from torchcaps.data.listing import natural_key
-from torchcaps.data.summary import note
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
@@ -58,13 +57,11 @@ def report_merged(spellings: Iterable[tuple[str, str]], where: object, what: str
     by_name: dict[str, dict[str, None]] = defaultdict(dict)
     for text, name in spellings:
         by_name[name][text] = None
-    merged = [list(texts) for texts in by_name.values() if len(texts) > 1]
-    if visible := [texts for texts in merged if len(set(map(clean_name, texts))) > 1]:
+    # Spaces and encodings are no different spelling.
+    if visible := [list(each) for each in by_name.values() if len(set(map(clean_name, each))) > 1]:
         shown = "; ".join(format_list(texts) for texts in visible[:10])
         more = f"; and {len(visible) - 10:,} more" if len(visible) > 10 else ""
         warn(f"{where}: different spellings are read as one {what}: {shown}{more}")
-    elif merged:
-        note(f"Merged, as they differ only in spaces or encoding: {format_list(merged[0])}.")
 
 
 def group_names(groups: np.ndarray, count: int, where: object) -> np.ndarray:

@@ -1,0 +1,196 @@
+"""Arrays as inputs: which axis holds the channels, and which values are allowed."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcaps.data.sample import Range, Shape
+from torchcaps.errors import TorchcapsError
+
+
+def as_array(values: Any, where: object) -> np.ndarray:
+    """A tensor, a list or an array as an array, not copied if that can be avoided."""
+    if isinstance(values, torch.Tensor):
+        tensor = values.detach().cpu()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TorchcapsError(f"{where} cannot be made into an array: {error}") from error
+
+
+def check_numeric(dtype: np.dtype, where: object) -> None:
+    """Refuse inputs that are not real numbers."""
+    if dtype.kind not in "buif":
+        raise TorchcapsError(f"{where}: inputs must be numbers, but their type is {dtype}")
+
+
+def extremes(values: np.ndarray, where: object) -> Range:
+    """The least and the greatest value, which must be finite."""
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
+        raise TorchcapsError(f"{where} has a pixel that is NaN or infinite")
+    return low, high
+
+
+def checked(values: np.ndarray, where: object, dims: int) -> np.ndarray:
+    """One input, channels first, if it is finite; a signal loses the NaNs that pad its end."""
+    check_numeric(values.dtype, where)
+    if values.ndim != dims + 1:
+        raise TorchcapsError(f"{where} has shape {values.shape}, not channels and {dims} sizes")
+    if dims == 3:
+        _volumes(values[None], where, None, False)
+    if values.dtype.kind != "f" or np.isfinite(values).all():
+        return values
+    if dims != 1:
+        extremes(values, where)
+    recorded = np.flatnonzero(~np.isnan(values).all(axis=0))
+    if not len(recorded):
+        raise TorchcapsError(f"{where} has no samples: all its values are missing (NaN)")
+    signal = values[:, : recorded[-1] + 1]
+    if len(gaps := np.argwhere(~np.isfinite(signal.T))):
+        sample, channel = gaps[0]
+        what = "a gap (NaN)" if np.isnan(signal[channel, sample]) else "an infinite value"
+        place = f" of channel {channel + 1}" if len(signal) > 1 else ""
+        raise TorchcapsError(
+            f"{where} has {what} at sample {sample + 1:,}{place}; only its end may be missing"
+        )
+    return signal
+
+
+def channels_first(
+    batch: np.ndarray, where: object, dims: int, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    """View a batch as [N, C, *sizes]. The `expected` shape and `last` settle what is open."""
+    check_numeric(batch.dtype, where)
+    return (_signals, _images, _volumes)[dims - 1](batch, where, expected, last)
+
+
+def _signals(
+    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    shape = batch.shape[1:]
+    if len(shape) == 1:
+        return batch[:, None]
+    if len(shape) != 2:
+        raise TorchcapsError(
+            f"{where}: with --dims 1 a signal has shape (length) or (channels, length), but this "
+            f"has shape {shape}"
+        )
+    if last is None and expected and expected[0] in shape:
+        last = shape[0] != expected[0]
+    elif last is None and shape[0] > shape[1]:
+        if shape[0] < 4 * shape[1] and shape[1] > 1:
+            raise TorchcapsError(
+                f"{where}: signals of shape {shape} could have their channels first or last; "
+                "say which with channels_last"
+            )
+        last = True
+    return batch.swapaxes(1, 2) if last else batch
+
+
+def _volumes(
+    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    shape = batch.shape[1:]
+    if len(shape) == 4:
+        if last is None and expected and expected[0] in (shape[0], shape[-1]):
+            last = shape[0] != expected[0]
+        elif last is None:
+            last = shape[-1] < min(shape[0], 5)
+        batch = np.moveaxis(batch, -1, 1) if last else batch
+    elif len(shape) == 3:
+        batch = batch[:, None]
+    if batch.ndim != 5 or min(batch.shape[2:]) < 2:
+        raise TorchcapsError(
+            f"{where}: with --dims 3 a volume has shape (depth, height, width), each above 1, "
+            f"after any channels; but this has shape {shape}"
+        )
+    return batch
+
+
+def _images(
+    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    shape = batch.shape[1:]
+    if len(shape) == 1:
+        return _unflatten(batch, where, expected, last)
+    if len(shape) == 2:
+        return batch[:, None]
+    if len(shape) != 3:
+        raise TorchcapsError(
+            f"{where}: an image needs 2 or 3 dimensions, but has shape {shape}; "
+            "volumes are read with --dims 3 (dims=3)"
+        )
+    if last is None:
+        last = _has_channels_last(shape, where, expected)
+    return batch.transpose(0, 3, 1, 2) if last else batch
+
+
+def _has_channels_last(shape: tuple[int, ...], where: object, expected: Shape | None) -> bool:
+    first, middle, last = shape
+    clues = [
+        (shape == expected, (last, first, middle) == expected),
+        (first <= 4, last <= 4),
+        (middle == last, first == middle),
+        (2 * first <= last, 2 * last <= first),
+        (first in (1, 3), last in (1, 3)),
+    ]
+    for says_first, says_last in clues:
+        if says_first != says_last:
+            return says_last
+    raise TorchcapsError(
+        f"{where}: images of shape {shape} could have their channels first or last; "
+        "say which with channels_last, or if they are volumes, give --dims 3 (dims=3)"
+    )
+
+
+def image_sides(size: int, where: object, expected: Shape | None) -> tuple[int, int]:
+    """The height and width of an image whose values fill a row."""
+    side, colour_side = math.isqrt(size), math.isqrt(size // 3)
+    if expected and size in (math.prod(expected), math.prod(expected[1:])):
+        height, width = expected[1:]
+    elif side**2 == size:
+        height = width = side
+    elif 3 * colour_side**2 == size:
+        height = width = colour_side
+    else:
+        raise TorchcapsError(
+            f"{where}: rows of {size} pixels are not square images; give their height and width "
+            "with image_size, or remove any column that is neither a pixel nor the label; "
+            "if they are signals, give --dims 1 (dims=1)"
+        )
+    return height, width
+
+
+def _unflatten(
+    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
+) -> np.ndarray:
+    count, size = batch.shape
+    height, width = image_sides(size, where, expected)
+    channels = size // (height * width)
+    if channels > 1 and last is None:
+        raise TorchcapsError(
+            f"{where}: rows of {size} values could hold {channels} channels of {height}×{width} "
+            "one after another, or pixel by pixel; say which with channels_last, "
+            "or if they are signals, give --dims 1 (dims=1)"
+        )
+    if last:
+        return batch.reshape(count, height, width, channels).transpose(0, 3, 1, 2)
+    return batch.reshape(count, channels, height, width)
+
+
+def is_batch(shape: Shape, model: Shape) -> bool:
+    """Whether an array's first axis counts inputs for a model that takes this shape."""
+    channels, *size = model
+    if len(shape) != len(model):
+        is_flat = len(size) == len(shape) == 2 and shape[1] in (math.prod(size), math.prod(model))
+        return len(shape) > len(model) or (is_flat and list(shape) != size)
+    if len(size) != 2:
+        return channels == 1 and shape[-1] > 1
+    if channels in (shape[0], shape[-1]) or (shape[-1] <= 4 and list(shape[1:]) != size):
+        return False
+    # A grey model also takes a colour picture, and a colour model a grey or a transparent one.
+    return shape[0] not in ((3,) if channels == 1 else (1, 2, 4))

@@ -1,0 +1,7 @@
+"""File formats. Each is one function from a path to a `Sample`, in any file of this package."""
+
+import pkgutil
+from importlib import import_module
+
+for _file in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_file.name}")
