@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import load_data
-from torchcaps.data.readers.builtin import SAMPLE_FOLDER
+from torchcaps.data.sources.builtin import SAMPLE_FOLDER
 
 
 def write_idx(path: Path, array: np.ndarray) -> None:

@@ -15,10 +15,23 @@ from support.medical import write_dicom
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.data import Preprocessing, find_images, read_image
-from torchcaps.data.pictures import decode, read_header
+from torchcaps.data.io.formats import read_file, read_size
+from torchcaps.data.request import Request
+from torchcaps.data.sample import Caveats
 
 DEEP = np.random.default_rng(0).integers(0, 4096, (5, 6, 10), np.uint16)
 GREY = noise(1, 6, 10)[0]
+
+
+def decode(path):
+    sample = read_file(path, Request())
+    Caveats(sample).warn()
+    return sample.values
+
+
+def read_header(path):
+    """The size as the header gives it, and whether the values state no scale."""
+    return *read_size(path, Request()), read_file(path, Request()).scale is None
 
 
 def last(planes):
@@ -82,17 +95,9 @@ def write_lzw_tiff(path, planes):
     return path
 
 
-def test_lzw_needs_no_imagecodecs_where_pillow_can_decode_it(tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise ValueError("<COMPRESSION.LZW: 5> requires the 'imagecodecs' package")
-
-    monkeypatch.setattr(tifffile.TiffPage, "asarray", refuse)
-    for count in (1, 3):
-        assert np.array_equal(
-            decode(write_lzw_tiff(tmp_path / "a.tif", DEEP[:count])), DEEP[:count]
-        )
-    with pytest.raises(TorchcapsError, match=r"5 bands .* LZW .* pip install imagecodecs"):
-        decode(write_lzw_tiff(tmp_path / "a.tif", DEEP))
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_lzw(tmp_path, count):
+    assert np.array_equal(decode(write_lzw_tiff(tmp_path / "a.tif", DEEP[:count])), DEEP[:count])
 
 
 @pytest.mark.parametrize("colours", [1, 3])
@@ -152,7 +157,7 @@ def test_avif_on_a_pillow_without_it(tmp_path, monkeypatch):
     monkeypatch.delitem(Image.OPEN, "AVIF", raising=False)
     monkeypatch.delitem(features.modules, "avif", raising=False)
     (tmp_path / "a.avif").write_bytes(b"\0\0\0\x1cftypavif" + bytes(40))
-    with pytest.raises(TorchcapsError, match=r"AVIF picture.*pillow>=11\.3"):
+    with pytest.raises(TorchcapsError, match=r"AVIF picture.*save it as JPEG"):
         read_image(tmp_path / "a.avif")
 
 

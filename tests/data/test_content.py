@@ -94,7 +94,7 @@ def test_blank_and_degenerate_pictures():
 
 def test_pictures_that_need_it_are_noticed(model):
     preprocess = model.preprocess
-    assert all(preprocess._looks_adrift(preprocess(drawn(digit))) for digit in range(10))
-    assert not any(preprocess._looks_adrift(preprocess(image)) for image in digits(300)[0])
-    assert not preprocess._looks_adrift(preprocess(noise(1, 28, 28)[0]))
-    assert not replace(preprocess, background=None)._looks_adrift(preprocess(drawn(0)))
+    assert all(preprocess.looks_off_centre(preprocess(drawn(digit))) for digit in range(10))
+    assert not any(preprocess.looks_off_centre(preprocess(image)) for image in digits(300)[0])
+    assert not preprocess.looks_off_centre(preprocess(noise(1, 28, 28)[0]))
+    assert not replace(preprocess, background=None).looks_off_centre(preprocess(drawn(0)))

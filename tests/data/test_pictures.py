@@ -9,7 +9,6 @@ from support.datasets import noise, save_picture
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.data import Preprocessing, find_images, load_data, read_image
-from torchcaps.data.pictures import gathering_remarks
 
 GREY = noise(1, 6, 10)[0]
 CLEAN = torch.from_numpy(GREY)[None] / 255
@@ -101,11 +100,10 @@ def test_further_frames_are_not_dropped_silently(tmp_path):
 
 def test_remarks_on_many_files_become_one_warning(tmp_path):
     more = {"save_all": True, "append_images": [Image.fromarray(GREY)]}
-    paths = [save_picture(tmp_path / f"{index}.tif", GREY, **more) for index in range(9)]
-    with pytest.warns(TorchcapsWarning) as caught, gathering_remarks():
-        for path in paths + paths:
-            with gathering_remarks():
-                read_image(path)
+    for index in range(9):
+        save_picture(tmp_path / "a" / f"{index}.tif", GREY, **more)
+    with pytest.warns(TorchcapsWarning) as caught:
+        load_data(tmp_path)
     assert len(caught) == 1 and str(caught[0].message).endswith("2.tif' and 6 more")
 
 

@@ -7,7 +7,8 @@ import torch
 from support.datasets import as_bytes, noise, save_picture, write_class_folders, write_idx
 
 from torchcaps import TorchcapsError
-from torchcaps.data import load_data, parts
+from torchcaps.data import load_data, manifest
+from torchcaps.data.decoding import Decoder
 from torchcaps.data.spool import Spool
 
 IMAGES = noise(6)
@@ -61,11 +62,11 @@ def test_a_cut_cache_is_made_again(tmp_path, own_cache):
     ],
 )
 def test_an_interrupted_cache_leaves_nothing(tmp_path, own_cache, monkeypatch, failure, seen):
-    def converted(self, settings):
+    def converted(self, manifest, settings):
         yield IMAGES[:3, None]
         raise failure
 
-    monkeypatch.setattr(parts.ArraySplit, "converted", converted)
+    monkeypatch.setattr(Decoder, "converted", converted)
     with pytest.raises(seen):
         load_data(write_idx(tmp_path, IMAGES, np.arange(6)))
     assert cached(own_cache) == []
@@ -87,7 +88,7 @@ def test_python_sources_and_late_fractions(own_cache):
 
 
 def test_a_set_is_never_in_memory_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "CHUNK_VALUES", 2**14)
+    monkeypatch.setattr(manifest, "CHUNK_VALUES", 2**14)
     images = noise(2000, 64, 64)
     write_idx(tmp_path, images, np.arange(2000) % 2, zipped=False)
     tracemalloc.start()

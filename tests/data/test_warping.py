@@ -2,8 +2,8 @@ import pytest
 import torch
 from support.analysis import blob, centre, noise
 
-from torchcaps.data import warping
-from torchcaps.data.warping import warp
+from torchcaps.data.transforms import warping
+from torchcaps.data.transforms.warping import warp
 
 
 @pytest.mark.parametrize(

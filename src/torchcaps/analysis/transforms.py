@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchcaps.data import warping
+from torchcaps.data.transforms import warping
 
 
 def warp(images: Tensor, **amounts: warping.Amount) -> Tensor:

@@ -16,10 +16,11 @@ import torch
 from torchcaps.checkpoint import layout
 from torchcaps.checkpoint.record import Run
 from torchcaps.data import Data, Preprocessing, Split
-from torchcaps.data.listing import SPLITS, is_litter, split_named
-from torchcaps.data.parts import rows_per_chunk
-from torchcaps.data.pictures import has_image_suffix
-from torchcaps.data.readers import builtin, can_open, generated
+from torchcaps.data.io.formats import has_input_suffix
+from torchcaps.data.listing import SPLITS, is_system_file, split_named
+from torchcaps.data.manifest import rows_per_chunk
+from torchcaps.data.sources import builtin, generated
+from torchcaps.data.sources.opening import can_open
 from torchcaps.errors import TorchcapsError
 
 Digests = dict[str, np.ndarray]  # Sorted int64 under "train", "validation" and "groups".
@@ -107,7 +108,7 @@ def _is_centred(data: Data) -> bool:
         return False
     rows = torch.linspace(0, len(data.train) - 1, min(len(data.train), _SURVEYED)).long()
     images = (data.train.images(row[None])[0] for row in rows)
-    return sum(map(data.preprocessing._looks_adrift, images)) <= 0.02 * len(rows)
+    return sum(map(data.preprocessing.looks_off_centre, images)) <= 0.02 * len(rows)
 
 
 def learned_centred(run: Run | None, preprocessing: Preprocessing) -> bool:
@@ -222,7 +223,7 @@ def _is_open(option: str, value: Any) -> bool:
 
 def image_digests(split: Split) -> np.ndarray:
     """64 bits for each image as the model gets it, whichever file or array it came from."""
-    step = rows_per_chunk(split.images(slice(1)).shape)
+    step = rows_per_chunk(split.images(slice(1)).shape[1:])
     return _digests(image for images, _ in split.batches(step) for image in images.numpy())
 
 
@@ -251,12 +252,12 @@ def _file_stamp(source: Any, data: Data) -> str | None:
     While it stays the same, the training pictures need not be decoded to know that they do too.
     """
     splits = [split for name in SPLITS if (split := getattr(data, name)) is not None]
-    if not isinstance(source, str | os.PathLike) or not has_image_suffix(splits[0].name(0)):
+    if not isinstance(source, str | os.PathLike) or not has_input_suffix(splits[0].name(0), 2):
         return None
     path, count = Path(_expanded(source)), sum(map(len, splits))
     root, most = path if path.is_dir() else path.parent, 4 * count + 1000
     found = list(islice(_walk(root), most))
-    pictures = [file for file in found if has_image_suffix(file.name)]
+    pictures = [file for file in found if has_input_suffix(file.name, 2)]
     if len(found) == most or len(pictures) < count:
         return None
     stamp = hashlib.sha256()
@@ -273,8 +274,8 @@ def _file_stamp(source: Any, data: Data) -> str | None:
 
 def _walk(root: Path) -> Iterable[Path]:
     for folder, folders, names in os.walk(root, followlinks=True):
-        folders[:] = [name for name in folders if not is_litter(name)]
-        yield from (Path(folder, name) for name in folders + names if not is_litter(name))
+        folders[:] = [name for name in folders if not is_system_file(name)]
+        yield from (Path(folder, name) for name in folders + names if not is_system_file(name))
 
 
 def _locate(source: Any, folder: Path) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from torchcaps.cli import flags
 from torchcaps.cli.terminal import encodable, show, tell
 from torchcaps.errors import TorchcapsError
 
@@ -26,9 +27,9 @@ def predict(
     explain: Path | None = None,
     fit: Literal["stretch", "crop", "pad", "content"] | None = None,
     invert: bool = False,
-    skip_damaged: bool = False,
     batch_size: int = 128,
     device: str = "auto",
+    reading: flags.ReadingFlags = flags.READING,
 ) -> None:
     """Label pictures, signals or volumes.
 
@@ -41,7 +42,6 @@ def predict(
         explain: Write each input into this folder, with the evidence for its label laid over it.
         fit: In place of the run's; content finds the ink and centres it, as in MNIST.
         invert: Swap light and dark first, as for ink on paper given to an MNIST model.
-        skip_damaged: Go on, with a warning, without files that cannot be read.
         batch_size: The most inputs in one pass.
         device: cpu, cuda, cuda:1, mps and so on.
     """
@@ -66,7 +66,7 @@ def predict(
         invert=invert,
         capsules=capsules,
         fit=fit,
-        skip_damaged=skip_damaged,
+        reading=reading,
         batch_size=batch_size,
         device=device,
         progress=not (prints and sys.stdout.isatty()),  # A bar would be drawn over the rows.

@@ -4,18 +4,21 @@ import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchcaps.data import partition
-from torchcaps.data.parts import Drawing, rows_per_chunk
-from torchcaps.data.pixels import Shape, as_array, as_unit
+from torchcaps.data import splitting
+from torchcaps.data.axes import as_array
+from torchcaps.data.listing import SPLITS
+from torchcaps.data.manifest import Drawing, rows_per_chunk
 from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.data.sample import Shape
+from torchcaps.data.transforms.intensity import as_unit
 from torchcaps.errors import TorchcapsError
-from torchcaps.tasks import Task, task_for, task_of
+from torchcaps.tasks import Task, task_for
 
 Indices = torch.Tensor | np.ndarray | slice | Sequence[int]
 
@@ -36,8 +39,13 @@ class Draw(NamedTuple):
     targets: torch.Tensor | None = None
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Labelled images, ready for a model. `load_data` makes them.
+    """Labelled inputs, ready for a model. `load_data` makes them.
+
+    Attributes:
+        task: What the labels mean.
+        groups: The name of each case's group [N], such as its patient; None without groups.
 
     Examples:
         >>> from torchcaps.data import load_data
@@ -46,21 +54,17 @@ class Split:
         (1000, (8, 1, 28, 28), torch.int64)
     """
 
-    def __init__(
-        self,
-        shape: Shape,
-        labels: Callable[[], np.ndarray],
-        stored: Callable[[np.ndarray], np.ndarray],
-        name: Callable[[int], str],
-        drawing: Callable[[], Drawing | None] = lambda: None,
-        groups: Callable[[], np.ndarray | None] = lambda: None,
-    ) -> None:
-        # Functions, so that a split that nobody reads is never decoded.
-        self._shape, self._labels, self._stored, self._name = shape, cache(labels), stored, name
-        self._drawing, self._groups = cache(drawing), cache(groups)
+    task: Task
+    _shape: Shape
+    # Functions, so that a split that nobody reads is never decoded.
+    _labels: Callable[[], np.ndarray]
+    _stored: Callable[[np.ndarray], np.ndarray]
+    _name: Callable[[int], str]
+    groups: np.ndarray | None = None
+    _drawing: Drawing | None = None
 
     def __len__(self) -> int:
-        return len(self._labels())
+        return len(self.labels)
 
     def __repr__(self) -> str:
         return f"Split({len(self)} images of shape {self._shape})"
@@ -69,16 +73,6 @@ class Split:
     def labels(self) -> torch.Tensor:
         """Class indices, int64 [N]; for multi-label data, bool [N,J]."""
         return torch.from_numpy(self._labels())
-
-    @property
-    def task(self) -> Task:
-        """What the labels mean."""
-        return task_of(self.labels)
-
-    @property
-    def groups(self) -> np.ndarray | None:
-        """The name of each image's group [N], such as its patient; None without groups."""
-        return self._groups()
 
     def images(self, indices: Indices) -> torch.Tensor:
         """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1.
@@ -90,7 +84,7 @@ class Split:
     @property
     def is_generated(self) -> bool:
         """Whether `draw` makes new images."""
-        return self._drawing() is not None
+        return self._drawing is not None
 
     def draw(self, indices: Indices, *, seed: int) -> Draw:
         """The chosen images with their labels; in a generated set, made anew from their digits.
@@ -101,12 +95,12 @@ class Split:
             >>> tuple(drawn.labels.shape), tuple(drawn.objects.shape), tuple(drawn.targets.shape)
             ((8, 10), (8, 2), (8, 2, 1, 36, 36))
         """
-        rows, drawing = self._rows(indices), self._drawing()
+        rows, drawing = self._rows(indices), self._drawing
         if drawing is None:
             return Draw(self.images(rows), self.labels[rows])
         targets, objects = map(torch.from_numpy, drawing(rows, seed))
         labels = objects[:, 0]
-        if self.labels.dim() == 2:
+        if self.task.multi_label:
             labels = torch.zeros_like(self.labels[rows]).scatter_(1, objects, True)
         drawn = Draw(targets.sum(1).clamp_(max=1), labels)
         return drawn if objects.shape[1] == 1 else drawn._replace(objects=objects, targets=targets)
@@ -117,19 +111,14 @@ class Split:
 
     def subset(self, indices: Indices) -> "Split":
         """The chosen images as a split of their own, sharing this one's storage."""
-        rows = self._rows(indices)
-
-        def drawing() -> Drawing | None:
-            whole = self._drawing()
-            return whole and (lambda chosen, seed: whole(rows[chosen], seed))
-
-        return Split(
-            self._shape,
-            lambda: self._labels()[rows],
-            lambda chosen: self._stored(rows[chosen]),
-            lambda index: self._name(int(rows[index])),
-            drawing,
-            lambda: None if self.groups is None else self.groups[rows],
+        rows, whole = self._rows(indices), self._drawing
+        return replace(
+            self,
+            _labels=lambda: self.labels.numpy()[rows],
+            _stored=lambda chosen: self._stored(rows[chosen]),
+            _name=lambda index: self._name(int(rows[index])),
+            groups=None if self.groups is None else self.groups[rows],
+            _drawing=whole and (lambda chosen, seed: whole(rows[chosen], seed)),
         )
 
     def batches(self, batch_size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -142,7 +131,7 @@ class Split:
 
     def with_inputs(self, shape: Shape, inputs: Callable[[np.ndarray], np.ndarray]) -> "Split":
         """The same cases with other inputs, such as features, which a function gives by row."""
-        return Split(shape, self._labels, inputs, self._name, groups=self._groups)
+        return replace(self, _shape=shape, _stored=inputs, _drawing=None)
 
     def _rows(self, indices: Indices) -> np.ndarray:
         count = len(self)
@@ -159,11 +148,11 @@ class Split:
         return np.where(rows < 0, rows + count, rows)
 
     def _digest(self, digest: Any) -> None:
-        digest.update(ascii((self._shape, self._labels().shape)).encode())
-        digest.update(self._labels().tobytes())
+        digest.update(ascii((self._shape, tuple(self.labels.shape))).encode())
+        digest.update(self.labels.numpy().tobytes())
         if self.groups is not None:
             digest.update(ascii(self.groups.tolist()).encode())
-        step = rows_per_chunk((0, *self._shape))
+        step = rows_per_chunk(self._shape)
         for start in range(0, len(self), step):
             digest.update(self._stored(self._rows(slice(start, start + step))).tobytes())
 
@@ -176,21 +165,15 @@ class Split:
             images[~mine] = as_unit(other._stored(rows[~mine] - count))
             return images
 
-        def groups() -> np.ndarray | None:
-            if self.groups is None or other.groups is None:
-                return None
-            return np.concatenate([self.groups, other.groups])
-
-        return Split(
-            self._shape,
-            lambda: np.concatenate([self._labels(), other._labels()]),
-            stored,
-            lambda index: self._name(index) if index < count else other._name(index - count),
-            groups=groups,
+        groups = [split.groups for split in (self, other) if split.groups is not None]
+        return replace(
+            self,
+            _labels=lambda: torch.cat([self.labels, other.labels]).numpy(),
+            _stored=stored,
+            _name=lambda index: self._name(index) if index < count else other._name(index - count),
+            groups=np.concatenate(groups) if len(groups) == 2 else None,
+            _drawing=None,
         )
-
-    def _ungrouped(self) -> "Split":
-        return Split(self._shape, self._labels, self._stored, self._name, self._drawing)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,6 +215,11 @@ class Data:
         """What the labels mean."""
         return task_for(self.multi_label)
 
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those that there are, by their names."""
+        return {name: split for name in SPLITS if (split := getattr(self, name)) is not None}
+
     def fingerprint(self) -> str:
         """A hash of the class names and of every training and validation pixel, label and group.
 
@@ -264,11 +252,11 @@ class Data:
             return self
         count = max(1, round(fraction * len(self.train)))
         count = count if limit is None else min(count, limit)
-        labels, groups = self.train._labels(), self.train.groups
+        labels, groups = self.train.labels, self.train.groups
         if groups is None:
-            taken = partition.hold_out(labels, count, seed)
+            taken = splitting.hold_out(self.task, labels, count, seed)
         else:
-            taken = partition.hold_out_groups(labels, groups, count, limit, seed)
+            taken = splitting.hold_out_groups(self.task, labels, groups, count, limit, seed)
         if not taken.any():
             return self
         return replace(self, train=self.train.subset(~taken), validation=self.train.subset(taken))
@@ -276,7 +264,7 @@ class Data:
     def without_groups(self) -> "Data":
         """The same data as if it had no groups, also in its fingerprint."""
         splits = (self.train, self.validation, self.test)
-        train, validation, test = (None if s is None else s._ungrouped() for s in splits)
+        train, validation, test = (None if s is None else replace(s, groups=None) for s in splits)
         return replace(self, train=train, validation=validation, test=test)
 
     def fold_indices(self, count: int, *, seed: int) -> list[np.ndarray]:
@@ -294,7 +282,9 @@ class Data:
                 "images, or for neither"
             )
         pool = self._pooled()
-        folds = partition.assign_folds(pool._labels(), pool.groups, self.class_names, count, seed)
+        folds = splitting.assign_folds(
+            self.task, pool.labels, pool.groups, self.class_names, count, seed
+        )
         return [np.flatnonzero(folds == fold) for fold in range(count)]
 
     def folds(self, count: int, *, seed: int) -> list["Data"]:

@@ -1,122 +1,204 @@
-"""Choosing the preprocessing by measuring the training split."""
+"""Fitting the preprocessing, by measuring the training split once."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from torchcaps.data import signals, volumes
-from torchcaps.data.parts import ArraySplit, RawSplit, typical_size
-from torchcaps.data.pixels import BYTE, UNIT, Range, Shape, extremes, range_for_training
+from torchcaps.data.axes import extremes
+from torchcaps.data.decoding import Decoder
+from torchcaps.data.io.formats import read_size
+from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
-from torchcaps.data.summary import mark_used, note
+from torchcaps.data.sample import BYTE, UNIT, Range, Sample, Shape
+from torchcaps.data.transforms.colour import has_colour
+from torchcaps.data.transforms.content import border
+from torchcaps.data.transforms.geometry import default_size
+from torchcaps.data.transforms.intensity import ScaleImage, ScaleVolume, Standardise
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import notice, warn
+from torchcaps.messages import NOUNS, notice, warn
 from torchcaps.progress import ProgressBar
 
-LARGEST_DEFAULT_SIDE = 224
-LARGEST_DEFAULT_LENGTH = 8192
+_SURVEYED = 2000  # pictures, evenly spread, that decide the size and the channels
 _FITTED = {"stretch": "resampled", "crop": "cropped or padded", "pad": "padded"}
 
 
-def choose_preprocessing(
-    raw: RawSplit, dims: int, size: Shape | None, fit: str | None, scale: Range | None
-) -> Preprocessing:
+class Fitted(NamedTuple):
+    """A preprocessing, sentences for the summary, and whether `pixel_range` could apply."""
+
+    preprocessing: Preprocessing
+    notes: list[str]
+    has_raw_values: bool = True
+
+
+class _Survey(NamedTuple):
+    """Of some images. Their extremes are `seen` unless some of them state their scale."""
+
+    channels: int
+    sizes: Counter[Shape]
+    seen: Range | None
+    has_raw_values: bool
+    notes: list[str]
+
+
+def fit_preprocessing(
+    manifest: Manifest,
+    decoder: Decoder,
+    size: Shape | None = None,
+    fit: str = "stretch",
+    scale: Range | None = None,
+) -> Fitted:
     """What suits these inputs, where `size`, `fit` and `scale` leave a choice."""
-    if dims != 2 and isinstance(raw, ArraySplit) and (before := raw.converted_by):
-        shape = (before.shape[0], *(size or before.shape[1:]))
-        return replace(before, shape=shape, fit=fit or before.fit)
-    fit = fit or "stretch"
+    dims = decoder.request.dims
     Preprocessing((1, *(size or (1,) * dims)), fit=fit)  # a mistake shows before all is read
-    if dims == 1:
-        return _for_signals(raw, size, fit)
-    return (_for_images if dims == 2 else _for_volumes)(raw, size, fit, scale)
+    if dims == 2:
+        return _for_images(manifest, decoder, size, fit, scale)
+    sizes: Counter[Shape] = Counter()
+    samples = _measured(manifest, decoder, sizes)
+    fitted = _for_signals(samples) if dims == 1 else _for_volumes(samples, scale)
+    size = size or default_size(sizes, fit)
+    if set(sizes) != {size}:
+        ends = (np.min(list(sizes), axis=0), np.max(list(sizes), axis=0))
+        span = " to ".join(dict.fromkeys("×".join(map(str, end)) for end in ends))
+        fitted.notes.append(
+            f"{NOUNS[dims].title()}s of {span}{' samples' * (dims == 1)} are {_FITTED[fit]} to "
+            f"{'×'.join(map(str, size))}; image_size and fit change that."
+        )
+    shape = (fitted.preprocessing.shape[0], *size)
+    return fitted._replace(preprocessing=replace(fitted.preprocessing, shape=shape, fit=fit))
 
 
-def _for_images(raw: RawSplit, size: Shape | None, fit: str, scale: Range | None) -> Preprocessing:
-    (channels, height, width), seen = raw.survey()
-    if size is None:
-        shrink = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
-        size = max(1, round(height * shrink)), max(1, round(width * shrink))
-        if shrink < 1:
-            message = "Images of %d×%d are shrunk to %d×%d; image_size sets another size."
-            notice(message, height, width, *size)
-    if scale is None:
-        scale = BYTE if seen is None else range_for_training(seen)
-        if scale not in (UNIT, BYTE):
-            notice("Pixels are scaled from %g..%g to 0..1; pixel_range sets another range.", *scale)
-        if seen is not None and 0 < seen[1] < scale[1] / 8:
-            warn(
-                f"{raw.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the images "
-                "are nearly black; if they use another scale, give it as pixel_range"
-            )
-    return Preprocessing((channels, *size), fit=fit, pixel_range=scale)
-
-
-def _with_equal_channels(raw: RawSplit) -> Iterator[tuple[np.ndarray, str]]:
-    """Each input and its place."""
+def _measured(manifest: Manifest, decoder: Decoder, sizes: Counter[Shape]) -> Iterator[Sample]:
+    """Each sample, once its size is counted and its channels are those of the first."""
     channels = 0
-    with ProgressBar(f"Measuring {raw.title}", len(raw)) as bar:
-        for index, values in enumerate(raw.arrays()):
-            channels = channels or len(values)
-            if len(values) != channels:
+    with ProgressBar(f"Measuring {manifest.title}", len(manifest)) as bar:
+        for index, sample in enumerate(decoder.samples(manifest)):
+            channels = channels or len(sample.values)
+            if len(sample.values) != channels:
                 raise TorchcapsError(
-                    f"{raw.where(index)} has {len(values)} channels, "
-                    f"but {raw.name(0)} has {channels}"
+                    f"{manifest.where(index)} has {len(sample.values)} channels, "
+                    f"but {manifest.name(0)} has {channels}"
                 )
-            yield values, raw.where(index)
+            sizes[sample.values.shape[1:]] += 1
+            yield sample
             bar.advance(1)
 
 
-def _for_signals(raw: RawSplit, size: Shape | None, fit: str) -> Preprocessing:
-    lengths: Counter[Shape] = Counter()
+def _for_signals(samples: Iterator[Sample]) -> Fitted:
+    names: tuple[str, ...] = ()
 
-    def recordings() -> Iterator[np.ndarray]:
-        for values, where in _with_equal_channels(raw):
-            signal = signals.without_padding(values, where)
-            lengths[signal.shape[1:]] += 1
-            yield signal
+    def signals() -> Iterator[np.ndarray]:
+        nonlocal names
+        for sample in samples:
+            names = names or sample.channel_names
+            yield sample.values
 
-    mean, deviation = signals.moments(recordings())
-    (typical,) = max(lengths) if fit == "pad" else typical_size(lengths)
-    size = size or (min(typical, LARGEST_DEFAULT_LENGTH),)
-    if set(lengths) != {size}:
-        note(
-            f"Signals of {_span(lengths)} samples are {_FITTED[fit]} to {size[0]}; "
-            "image_size and fit change that."
-        )
-    names = raw.channel_names if len(raw.channel_names) == len(mean) else ()
-    return Preprocessing(
-        (len(mean), *size), fit=fit, mean=mean, deviation=deviation, channel_names=names
-    )
+    step = Standardise.fit(signals())
+    shape = (len(step.mean), 1)
+    found = Preprocessing(shape, mean=step.mean, deviation=step.deviation, channel_names=names)
+    return Fitted(found, [])
 
 
-def _for_volumes(raw: RawSplit, size: Shape | None, fit: str, scale: Range | None) -> Preprocessing:
-    mark_used("pixel_range")
-    sizes: Counter[Shape] = Counter()
-    seen, are_bytes = [], True
-    for volume, where in _with_equal_channels(raw):
-        sizes[volume.shape[1:]] += 1
-        seen.append(extremes(volume, where))
-        are_bytes &= volume.dtype == np.uint8
-    size = size or volumes.default_size(typical_size(sizes))
-    if set(sizes) != {size}:
-        note(
-            f"Volumes of {_span(sizes)} are {_FITTED[fit]} to {'×'.join(map(str, size))}; "
-            "image_size and fit change that."
-        )
-    shape = (len(volume), *size)
+def _for_volumes(samples: Iterator[Sample], scale: Range | None) -> Fitted:
+    seen, are_bytes, notes = [], True, []
+    for sample in samples:
+        seen.append(extremes(sample.values, sample.name))
+        are_bytes &= sample.values.dtype == np.uint8
     if scale is None:
-        scale = volumes.shared_range(seen, are_bytes)
+        scale = ScaleVolume.fit(seen, are_bytes).pixel_range
         if scale is None:
-            note("Each volume is scaled by its own intensities; pixel_range sets a shared scale.")
+            notes = [
+                "Each volume is scaled by its own intensities; pixel_range sets a shared scale."
+            ]
         elif scale not in (UNIT, BYTE):
-            note(f"As in CT, {scale[0]:g}..{scale[1]:g} becomes 0..1; pixel_range sets a window.")
-    return Preprocessing(shape, fit=fit, pixel_range=scale or BYTE, per_scan=scale is None)
+            notes = [
+                f"As in CT, {scale[0]:g}..{scale[1]:g} becomes 0..1; pixel_range sets a window."
+            ]
+    shape = (len(sample.values), 1, 1, 1)
+    return Fitted(Preprocessing(shape, pixel_range=scale or BYTE, per_scan=scale is None), notes)
 
 
-def _span(sizes: Counter[Shape]) -> str:
-    """The least and the greatest of each side."""
-    ends = (np.min(list(sizes), axis=0), np.max(list(sizes), axis=0))
-    return " to ".join(dict.fromkeys("×".join(map(str, end)) for end in ends))
+def _for_images(
+    manifest: Manifest, decoder: Decoder, size: Shape | None, fit: str, scale: Range | None
+) -> Fitted:
+    if isinstance(manifest.inputs, Stack):
+        survey = _survey_stack(manifest.inputs, manifest, decoder)
+    else:
+        survey = _survey_pictures(manifest.inputs, manifest.title, decoder, all_read=bool(scale))
+    if size is None:
+        size = default_size(survey.sizes, fit)
+        if max(usual := survey.sizes.most_common(1)[0][0]) > max(size):
+            notice(
+                "Images of %d×%d are shrunk to %d×%d; image_size sets another size.", *usual, *size
+            )
+    if scale is None and (seen := survey.seen):
+        scale = ScaleImage.fit(seen).pixel_range
+        if scale not in (UNIT, BYTE):
+            notice("Pixels are scaled from %g..%g to 0..1; pixel_range sets another range.", *scale)
+        if 0 < seen[1] < scale[1] / 8:
+            warn(
+                f"{manifest.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the "
+                "images are nearly black; if they use another scale, give it as pixel_range"
+            )
+    found = Preprocessing((survey.channels, *size), fit=fit, pixel_range=scale or BYTE)
+    return Fitted(found, survey.notes, survey.has_raw_values)
+
+
+def _survey_stack(stack: Stack, manifest: Manifest, decoder: Decoder) -> _Survey:
+    channels, height, width = next(decoder.batches(stack, manifest.title)).shape[1:]
+    sizes: Counter[Shape] = Counter([(height, width)])
+    if stack.scale:
+        return _Survey(channels, sizes, None, False, [])
+    # Arrays that pass as images may well be signals or volumes.
+    stored, notes = next(stack.chunks()).shape[1:], []
+    if len(stored) == 1 and decoder.request.shape is None:
+        read = f"Rows of {stored[0]:,} values are read as {height}×{width} images"
+        notes = [f"{read}; if they are signals, give --dims 1."]
+    elif len(stored) == 2 and max(stored) >= 8 * min(stored):
+        notes = [
+            f"Arrays of {height}×{width} are read as images; if they are signals, give --dims 1."
+        ]
+    elif channels > 4 and decoder.request.channels_last is None:
+        notes = [f"The images have {channels} channels; if these are slices, give --dims 3."]
+    return _Survey(channels, sizes, decoder.extremes(stack, manifest), True, notes)
+
+
+def _survey_pictures(
+    inputs: Sequence[Path | Sample], title: str, decoder: Decoder, *, all_read: bool
+) -> _Survey:
+    """Once 8-bit colour has turned up, only sizes are open, and headers give those."""
+    spread = np.linspace(0, len(inputs) - 1, min(len(inputs), _SURVEYED)).round().astype(int)
+    sizes: Counter[Shape] = Counter()
+    channels, seen, any_stated = 1, [], False
+    with ProgressBar(f"Measuring {title}", len(spread)) as bar:
+        for given in map(inputs.__getitem__, spread.tolist()):
+            if isinstance(given, Path) and channels > 1 and any_stated and not all_read:
+                sizes[read_size(given, decoder.request)] += 1
+            else:
+                sample = decoder.sample(given)
+                sizes[sample.values.shape[1:]] += 1
+                if sample.scale != BYTE or has_colour(sample.values):
+                    channels = max(channels, len(sample.values))
+                any_stated |= sample.scale is not None
+                seen += [] if sample.scale else extremes(sample.values, sample.name)
+            bar.advance(1)
+        if not any_stated:  # any of the others may hold the extremes
+            bar.total = len(inputs)
+            for index in np.setdiff1d(np.arange(len(inputs)), spread).tolist():
+                sample = decoder.sample(inputs[index])
+                if sample.scale != BYTE or has_colour(sample.values):
+                    channels = max(channels, len(sample.values))
+                seen += extremes(sample.values, sample.name)
+                bar.advance(1)
+    return _Survey(channels, sizes, None if any_stated else (min(seen), max(seen)), bool(seen), [])
+
+
+def common_background(images: np.ndarray) -> str | None:
+    """The background that nine in ten of these [N,C,H,W] images share, if any."""
+    edges = np.median(border(images.mean(axis=1)), axis=-1)
+    if (edges < 0.2).mean() >= 0.9:
+        return "dark"
+    return "light" if (edges > 0.7).mean() >= 0.9 else None

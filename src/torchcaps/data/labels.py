@@ -13,6 +13,7 @@ from torchcaps.data import limits
 from torchcaps.data.listing import natural_key
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
+from torchcaps.tasks import Task
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
 
@@ -172,9 +173,9 @@ def class_list(labels: Labels, where: object) -> tuple[str, ...]:
 
 
 def encode(
-    labels: Labels, classes: Sequence[str], multi_label: bool, where: Callable[[int], str]
+    labels: Labels, classes: Sequence[str], task: Task, where: Callable[[int], str]
 ) -> np.ndarray:
-    """Labels as indices [N] into `classes`, or as a table [N,J], matched by name."""
+    """Labels in the form that the task has them, matched to the `classes` by name."""
     places = class_places(labels.names, classes)
     values = labels.values
     for code in np.flatnonzero(places < 0):
@@ -184,12 +185,12 @@ def encode(
                 f"{where(int(rows[0]))} has the label {labels.names[code]!r}, "
                 f"which is not among the training classes: {format_list(classes, 12)}"
             )
-    if not labels.several and not multi_label:
+    if not labels.several and not task.multi_label:
         return places[values]
     table = _empty_table(len(values), len(classes), where(0))
     rows, codes = np.nonzero(values) if labels.several else (np.arange(len(values)), values)
     table[rows, places[codes]] = True
-    if multi_label:
+    if task.multi_label:
         return table
     counts = table.sum(axis=1)
     if (counts != 1).any():

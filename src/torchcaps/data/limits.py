@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import NOUNS
 
-MAX_IMAGE_PIXELS = 150_000_000
-MAX_SAMPLES = 50_000_000  # of one recording, over all its channels
-MAX_VOXELS = 300_000_000  # of one volume, likewise
+MAX_VALUES = {1: 50_000_000, 2: 150_000_000, 3: 300_000_000}  # of one input, by its axes
 MAX_INPUT_VALUES = 2**26  # of a signal or a volume as a model gets it
 MAX_IMAGES = 100_000_000
 MAX_STREAMED_BYTES = 256 * 2**30
@@ -17,25 +16,10 @@ MAX_LINE_CHARACTERS = 64 * 2**20
 DEFLATE_RATIO = 1032  # no gzip or zip stream unpacks to more than this many times its size
 
 
-def check_pixels(where: object, shape: Sequence[int]) -> None:
-    """Refuse one image of the declared shape if it is empty or too large."""
-    size = "×".join(map(str, shape))
-    if min(shape, default=0) < 1:
-        raise TorchcapsError(f"{where}: an image of size {size} has no pixels")
-    if math.prod(shape) > MAX_IMAGE_PIXELS:
-        raise TorchcapsError(
-            f"{where}: an image of size {size} is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
-        )
-
-
 def check_values(where: object, shape: Sequence[int], dims: int, limit: int = 0) -> None:
     """Refuse one signal, image or volume of the declared shape if it is empty or too large."""
-    if dims == 2:
-        return check_pixels(where, shape)
-    what, unit, most = (
-        ("signal", "samples", MAX_SAMPLES) if dims == 1 else ("volume", "voxels", MAX_VOXELS)
-    )
-    what, most = f"{where}: a {what} of size {'×'.join(map(str, shape))}", limit or most
+    unit, most = ("samples", "pixels", "voxels")[dims - 1], limit or MAX_VALUES[dims]
+    what = f"{where}: the {NOUNS[dims]} of size {'×'.join(map(str, shape))}"
     if min(shape, default=0) < 1:
         raise TorchcapsError(f"{what} has no {unit}")
     if math.prod(map(int, shape)) > most:

@@ -1,42 +1,40 @@
 """How data becomes a model's input: decided once from the training set, saved with the run."""
 
 import math
-import os
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass, fields
 from numbers import Integral, Real
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from torchcaps.data import limits, signals, volumes
-from torchcaps.data.content import border, is_adrift
-from torchcaps.data.fitting import FITS, fit_image
-from torchcaps.data.pixels import (
-    BYTE,
-    UNIT,
-    Range,
-    Shape,
-    as_array,
-    as_unit,
-    channels_first,
-    check_numeric,
-    extremes,
-    image_pixels,
-    range_for,
-    rescale,
-)
+from torchcaps.data import limits
+from torchcaps.data.axes import as_array
+from torchcaps.data.io.objects import as_sample
+from torchcaps.data.request import Request
+from torchcaps.data.sample import BYTE, Caveats, Range, Sample, Shape
+from torchcaps.data.transforms import colour, geometry, intensity
+from torchcaps.data.transforms.content import border, is_off_centre
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import NOUNS
 
+_FITS = ("stretch", "crop", "pad", "content")
 _VERSION = 1
 _ONLY_WITH_DIMS = {"background": 2, "mean": 1, "deviation": 1, "channel_names": 1, "per_scan": 3}
+
+
+class Step(Protocol):
+    """One part of preprocessing, with the settings that were fitted for it."""
+
+    def apply(self, sample: Sample) -> Sample: ...
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     """The conversion of any picture, signal or volume to the input of one model.
+
+    It holds the settings of its `steps`, which were fitted on the training split.
 
     Attributes:
         shape: The model's (channels, height, width); for signals (channels, length), and for
@@ -51,6 +49,8 @@ class Preprocessing:
         deviation: What each channel of a signal is then divided by.
         channel_names: The headings of the training recordings' channels, if they had any.
         per_scan: Whether each volume is scaled by its own intensities, and not by `pixel_range`.
+        clip: Whether images and volumes are held to 0..1. Otherwise `pixel_range` is applied as
+            it is to any numbers, as the estimator needs.
 
     Examples:
         >>> from PIL import Image
@@ -71,6 +71,7 @@ class Preprocessing:
     deviation: tuple[float, ...] | None = None
     channel_names: tuple[str, ...] = ()
     per_scan: bool = False
+    clip: bool = True
 
     def __post_init__(self) -> None:
         shape, scale = self.shape, self.pixel_range
@@ -79,7 +80,7 @@ class Preprocessing:
         limits.check_values("shape", shape, self.dims, limits.MAX_INPUT_VALUES)
         if not _are_all(scale, 2, Real) or not 0 < scale[1] - scale[0] < math.inf:
             raise TorchcapsError(f"pixel_range must be (low, high), not {scale!r}")
-        fits = FITS if self.dims == 2 else FITS[:-1]
+        fits = _FITS if self.dims == 2 else _FITS[:-1]
         if self.fit not in fits:
             raise TorchcapsError(f"fit must be one of {', '.join(fits)}, not {self.fit!r}")
         if self.background not in ("dark", "light", None):
@@ -107,23 +108,53 @@ class Preprocessing:
         """The axes of an input after its channels: 1 for signals, 2 for images, 3 for volumes."""
         return len(self.shape) - 1
 
+    def steps(self, *, invert: bool = False) -> list[Step]:
+        """What is done to each input, in order."""
+        count, size = self.shape[0], self.shape[1:]
+        negate: list[Step] = [intensity.Negate()] if invert else []
+        match = colour.MatchChannels(count, self.channel_names)
+        if self.dims == 1:
+            return [match, self.standardise, *negate, geometry.ResizeSignal(size[0], self.fit)]
+        if not self.clip:
+            low, high = self.pixel_range
+            linear = intensity.Standardise((low,), (high - low,))
+            return [match, linear, *negate, geometry.ResizeLinearly(size)]
+        if self.dims == 3:
+            scale = intensity.ScaleVolume(None if self.per_scan else self.pixel_range)
+            return [match, scale, *negate, geometry.ResizeVolume(size, self.fit)]
+        resize: Step = geometry.ResizeImage(self.shape, self.fit)
+        if self.fit == "content":
+            resize = geometry.FrameInk(self.shape, on_white=self.background == "light")
+        colours = colour.MatchColours(count, keeps_colour=self.fit == "content")
+        return [intensity.ScaleImage(self.pixel_range), *negate, colours, resize]
+
+    @property
+    def standardise(self) -> intensity.Standardise:
+        """The step that scales a signal."""
+        return intensity.Standardise(self.mean or (0.0,), self.deviation or (1.0,))
+
+    def apply(self, sample: Sample, *, invert: bool = False) -> Sample:
+        """A sample after all the steps. Its values are bytes that stand for 0..1, or float32."""
+        for step in self.steps(invert=invert):
+            sample = step.apply(sample)
+        return sample
+
     def __call__(self, image: Any, *, invert: bool = False) -> torch.Tensor:
         """Convert a PIL image, an array, a tensor or the `Path` of a file to float32 of `shape`.
 
         Images and volumes come out in 0..1. With `invert`, light and dark change places, and a
         signal is mirrored about its mean.
         """
-        where = ("the signal", "the image", "the volume")[self.dims - 1]
-        pixels, is_8_bit = input_values(
-            image, where, self.dims, self.shape, channel_names=self.channel_names
-        )
-        return torch.from_numpy(as_unit(convert(self, pixels, is_8_bit, where, invert)))
+        request = Request(dims=self.dims, shape=self.shape)
+        sample = self.apply(as_sample(image, f"the {NOUNS[self.dims]}", request), invert=invert)
+        Caveats(sample).warn()
+        return torch.from_numpy(intensity.as_unit(sample.values))
 
-    def _looks_adrift(self, image: torch.Tensor) -> bool:
+    def looks_off_centre(self, image: torch.Tensor) -> bool:
         """Whether a converted image has small or off-centre ink, which `fit="content"` mends."""
         if self.background is None or self.fit == "content":
             return False
-        return is_adrift(as_array(image, "the image").mean(axis=-3))
+        return is_off_centre(as_array(image, "the image").mean(axis=-3))
 
     def looks_inverted(self, image: torch.Tensor) -> bool:
         """Whether a converted image is dark on light for a light-on-dark model, or the reverse."""
@@ -139,7 +170,7 @@ class Preprocessing:
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain JSON values."""
         saved: dict[str, Any] = {"version": _VERSION}
-        for name, value in vars(self).items():
+        for name, value in asdict(self).items():
             if name == "background" or _ONLY_WITH_DIMS.get(name, self.dims) == self.dims:
                 saved[name] = list(value) if isinstance(value, tuple) else value
         return saved
@@ -165,71 +196,3 @@ def _are_all(values: object, count: int, kind: type) -> bool:
         and len(values) == count
         and all(isinstance(value, kind) for value in values)
     )
-
-
-def arranged(
-    batch: np.ndarray, where: object, dims: int, expected: Shape | None, last: bool | None
-) -> np.ndarray:
-    """View a batch of signals, images or volumes with its channels first."""
-    if dims == 2:
-        return channels_first(batch, where, expected, last)
-    arrange = signals.as_signals if dims == 1 else volumes.as_volumes
-    return arrange(batch, where, expected[0] if expected else None, last)
-
-
-def input_values(
-    given: Any,
-    where: object,
-    dims: int,
-    expected: Shape | None,
-    last: bool | None = None,
-    channel_names: tuple[str, ...] = (),
-) -> tuple[np.ndarray, bool]:
-    """One input with its channels first, and whether it is an 8-bit picture."""
-    if dims == 2:
-        return image_pixels(given, where, expected, last)
-    if isinstance(given, os.PathLike):
-        from torchcaps.data.readers.single import FileReader  # the readers import this module
-
-        return FileReader(dims, expected, last, channel_names)(Path(given))
-    array = as_array(given, where)
-    check_numeric(array.dtype, where)
-    limits.check_values(where, array.shape, dims)
-    return arranged(array[None], where, dims, expected, last)[0], False
-
-
-def convert(
-    settings: Preprocessing, pixels: np.ndarray, is_8_bit: bool, where: object, invert: bool = False
-) -> np.ndarray:
-    """One raw input, channels first, as stored for training: bytes for 0..1, or float32."""
-    if settings.dims != 2 and len(pixels) != settings.shape[0]:
-        raise TorchcapsError(
-            f"{where} has {len(pixels)} channels, but {settings.shape[0]} are needed"
-        )
-    if settings.dims == 1:
-        signal = signals.without_padding(pixels, where).T.astype(np.float64)
-        signal = ((signal - (settings.mean or 0)) / (settings.deviation or 1)).T.astype(np.float32)
-        return signals.fit_signal(
-            -signal if invert else signal, settings.shape[1], settings.fit, where
-        )
-    if settings.dims == 3:
-        volume = volumes.scaled(pixels, None if settings.per_scan else settings.pixel_range, where)
-        volume = volumes.fit_volume(
-            1 - volume if invert else volume, settings.shape[1:], settings.fit
-        )
-        return rescale(volume[None], UNIT)[0]
-    if not is_8_bit:
-        seen = extremes(pixels, where)
-        scale = range_for(seen, pixels.dtype, settings.pixel_range, where, alone=True)
-        pixels = rescale(pixels[None], scale)[0]
-    if invert:
-        pixels = (255 if pixels.dtype == np.uint8 else 1) - pixels
-    return fit_image(pixels, settings.shape, settings.fit, where, settings.background)
-
-
-def common_background(images: np.ndarray) -> str | None:
-    """The background that nine in ten of these [N,C,H,W] images share, if any."""
-    edges = np.median(border(images.mean(axis=1)), axis=-1)
-    if (edges < 0.2).mean() >= 0.9:
-        return "dark"
-    return "light" if (edges > 0.7).mean() >= 0.9 else None

@@ -1,11 +1,13 @@
-"""Which images go to a validation split or a fold: by class, and without dividing a group."""
+"""Which cases go to a validation split or a fold: by class, and without dividing a group."""
 
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from torchcaps.errors import TorchcapsError
+from torchcaps.tasks import Task
 
 _MAX_SLICES = 20  # a grouped validation split is some of at most this many equal slices
 _MAX_BALANCED_GROUPS = 2000
@@ -16,34 +18,19 @@ def _random(seed: int) -> np.random.RandomState:
     return np.random.RandomState(seed % 2**32)
 
 
-def _strata(labels: np.ndarray) -> np.ndarray:
-    """Each image's class; an image with several labels counts for its rarest."""
-    if labels.ndim == 1:
-        return labels
-    rarest_first = np.argsort(labels.sum(axis=0), kind="stable")
-    return np.where(labels.any(axis=1), labels[:, rarest_first].argmax(axis=1) + 1, 0)
-
-
-def _class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
-    return np.bincount(labels, minlength=classes) if labels.ndim == 1 else labels.sum(axis=0)
-
-
-def hold_out(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Mark up to `count` images, in proportion to their classes."""
+def hold_out(task: Task, labels: Tensor, count: int, seed: int) -> np.ndarray:
+    """Mark up to `count` cases, in proportion to their classes."""
     order = _random(seed).permutation(len(labels))
     shuffled = labels[order]
-    strata, spare = _strata(shuffled), np.ones(len(labels), bool)
-    # The first image of every class stays.
-    if labels.ndim == 1:
-        spare[np.unique(strata, return_index=True)[1]] = False
-    else:
-        spare[shuffled.argmax(axis=0)[shuffled.any(axis=0)]] = False
+    strata, spare = task.strata(shuffled).numpy(), np.ones(len(labels), bool)
+    cases, classes = (each.numpy() for each in task.pairs(shuffled))
+    spare[cases[np.unique(classes, return_index=True)[1]]] = False  # every class's first stays
     sizes = np.bincount(strata)
     candidates = np.flatnonzero(spare)
     candidates = candidates[np.argsort(strata[candidates], kind="stable")]
     classes = strata[candidates]
     rank = np.arange(len(classes)) - np.searchsorted(classes, classes)
-    # The k-th image of a class of n is due once a share of (k + ½) / n has been taken.
+    # The k-th case of a class of n is due once a share of (k + ½) / n has been taken.
     due = np.argsort((rank + 0.5) / sizes[classes], kind="stable")[: max(count, 0)]
     taken = np.zeros(len(labels), bool)
     taken[order[candidates[due]]] = True
@@ -51,10 +38,10 @@ def hold_out(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 def hold_out_groups(
-    labels: np.ndarray, groups: np.ndarray, count: int, limit: int | None, seed: int
+    task: Task, labels: Tensor, groups: np.ndarray, count: int, limit: int | None, seed: int
 ) -> np.ndarray:
-    """Mark whole groups with about `count` images, and never a class's last ones."""
-    codes, strata = _shuffled_codes(groups, seed), _strata(labels)
+    """Mark whole groups with about `count` cases, and never a class's last ones."""
+    codes, strata = _shuffled_codes(groups, seed), task.strata(labels).numpy()
     taken, share = np.zeros(len(labels), bool), count / len(labels)
     most = min(_MAX_SLICES, codes.max() + 1, np.bincount(strata).max())
     if most >= 2:
@@ -64,25 +51,29 @@ def hold_out_groups(
     else:
         chosen = codes[:0]
     members = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
-    classes = labels.max() + 1 if labels.ndim == 1 else labels.shape[1]
-    left, room = _class_counts(labels, classes), len(labels) if limit is None else limit
+    left, room = task.class_counts(labels), len(labels) if limit is None else limit
     # If none of the chosen groups can be spared, any other one will do.
     for place, code in enumerate([*chosen, *range(len(members))]):
         if place >= len(chosen) and taken.any():
             break
         rows = members[code]
-        counts = _class_counts(labels[rows], classes)
+        counts = task.class_counts(labels[rows], len(left))
         if len(rows) <= room and (left > counts)[counts > 0].all():
             taken[rows], left, room = True, left - counts, room - len(rows)
     return taken
 
 
 def assign_folds(
-    labels: np.ndarray, groups: np.ndarray | None, names: Sequence[str], count: int, seed: int
+    task: Task,
+    labels: Tensor,
+    groups: np.ndarray | None,
+    names: Sequence[str],
+    count: int,
+    seed: int,
 ) -> np.ndarray:
-    """Each image's fold, so that every fold leaves some images of every class to train on."""
+    """Each case's fold, so that every fold leaves some cases of every class to train on."""
     codes = np.arange(len(labels)) if groups is None else _shuffled_codes(groups, seed)
-    rows, classes = (np.arange(len(labels)), labels) if labels.ndim == 1 else np.nonzero(labels)
+    rows, classes = (each.numpy() for each in task.pairs(labels))
     unit = "image" if groups is None else "group"
 
     def spread(owners: np.ndarray) -> np.ndarray:
@@ -95,7 +86,7 @@ def assign_folds(
                 f"{count} folds need at least {count} {unit}s of each class, "
                 f"but the class {name!r} has {found}"
             )
-    strata = _strata(labels)
+    strata = task.strata(labels).numpy()
     if np.bincount(strata).max() < count:  # too few of any one kind to stratify by
         strata = np.zeros_like(strata)
     folds = _assign(strata, None if groups is None else codes, count, seed)

@@ -13,7 +13,8 @@ from torchcaps.checkpoint import Run, layout, provenance
 from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED, is_shipped, run_folder
 from torchcaps.data import Data, Split, load_data
-from torchcaps.data.readers import can_open, describe, generated
+from torchcaps.data.sources import generated
+from torchcaps.data.sources.opening import can_open, describe
 from torchcaps.data_options import as_flags
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from torchcaps.checkpoint import provenance
 from torchcaps.checkpoint.record import read_record
 from torchcaps.data import Preprocessing
 from torchcaps.data.inputs import Inputs, Item
-from torchcaps.data.kinds import NOUNS
+from torchcaps.data_options import ReadingOptions
 from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
@@ -24,11 +23,10 @@ from torchcaps.inference.scoring import (
     forward_batches,
     opened,
 )
-from torchcaps.messages import format_list, warn
+from torchcaps.messages import NOUNS, format_list, warn
 from torchcaps.models import Classifier, Output
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Count, checked
-from torchcaps.tasks import THRESHOLD
 
 Explain = Callable[[Classifier, Tensor, Sequence[str]], Sequence[Path]]
 
@@ -41,10 +39,10 @@ def predict(
     invert: bool = False,
     capsules: bool = False,
     fit: str | None = None,
-    skip_damaged: bool = False,
     batch_size: int = 128,
     device: str | torch.device = "auto",
     progress: bool = True,
+    **reading: Any,
 ) -> list[dict[str, Any]]:
     """Labels pictures, signals or volumes, after the run's own preprocessing.
 
@@ -58,10 +56,11 @@ def predict(
         invert: Whether light and dark change places first.
         capsules: Whether to add each class's capsule vector.
         fit: In place of the run's: "stretch", "crop", "pad", or "content" to find and centre ink.
-        skip_damaged: Whether to go on, with a warning, without files that cannot be read.
         batch_size: The most inputs in one pass.
         device: Where a run folder's model is put.
         progress: Whether to show progress on standard error.
+        **reading: Any of the `torchcaps.data.ReadingOptions`. By default the run's, but for
+            `skip_damaged`.
 
     Returns:
         For each input, plain JSON values: `path` (None for one in memory), its `row` if that file
@@ -83,7 +82,7 @@ def predict(
             invert=invert,
             capsules=capsules,
             fit=fit,
-            skip_damaged=skip_damaged,
+            reading=ReadingOptions.of(reading),
             batch_size=batch_size,
             device=device,
             progress=progress,
@@ -98,7 +97,7 @@ def predictions(
     invert: bool,
     capsules: bool,
     fit: str | None,
-    skip_damaged: bool,
+    reading: ReadingOptions,
     batch_size: int,
     device: str | torch.device,
     progress: bool,
@@ -115,17 +114,11 @@ def predictions(
         preprocess = replace(preprocess, fit=fit)
     record = None if isinstance(run, Classifier) else read_record(run)
     unlike = _Unlike(preprocess, centred=provenance.learned_centred(record, preprocess))
-    inputs = Inputs(
-        images,
-        preprocess,
-        invert=invert,
-        skip_damaged=skip_damaged,
-        class_names=model.class_names,
-        options=provenance.reading_options(record),
-    )
+    options = provenance.reading_options(record) | {"skip_damaged": None} | reading.given()
+    inputs = Inputs(images, preprocess, invert=invert, class_names=model.class_names, **options)
     unit = f"{NOUNS[preprocess.dims]}s"
     with ProgressBar("Predicting", inputs.total, shown=progress, unit=unit) as bar:
-        for out, batch, items in forward_batches(model, _batches(iter(inputs), batch_size)):
+        for out, batch, items in forward_batches(model, inputs.batches(batch_size)):
             unlike.look_at(items)
             written = explain(model, batch, [item.name for item in items]) if explain else None
             for index, answer in enumerate(_answers(model, out, capsules)):
@@ -134,11 +127,6 @@ def predictions(
                 yield {"path": path and str(path), **answer, "row": row, **evidence}
             bar.advance(len(items))
     unlike.warn(invert)
-
-
-def _batches(items: Iterator[Item], size: int) -> Iterator[tuple[Tensor, list[Item]]]:
-    while batch := list(islice(items, size)):
-        yield torch.stack([item.values for item in batch]), batch
 
 
 def _answers(model: Classifier, out: Output, capsules: bool) -> Iterator[dict[str, Any]]:
@@ -152,7 +140,7 @@ def _answers(model: Classifier, out: Output, capsules: bool) -> Iterator[dict[st
         label = max(scores, key=scores.__getitem__)
         answer: dict[str, Any] = {"label": label, "score": scores[label], "scores": scores}
         if model.multi_label:
-            answer["labels"] = [name for name, score in scores.items() if score > THRESHOLD]
+            [answer["labels"]] = model.task.names(model.task.answer(row[None]), names)
         if vectors is not None:
             answer["capsules"] = dict(zip(names, vectors[index].tolist(), strict=True))
         familiar = None if threshold is None else value >= threshold
@@ -165,14 +153,14 @@ class _Unlike:
     def __init__(self, preprocess: Preprocessing, *, centred: bool) -> None:
         self._preprocess, self._centred = preprocess, centred
         self._inverted: list[str] = []
-        self._adrift: list[str] = []
+        self._off_centre: list[str] = []
 
     def look_at(self, items: Sequence[Item]) -> None:
         for image, name, *_ in items:
             if self._preprocess.looks_inverted(image):
                 self._inverted.append(name)
-            if self._centred and self._preprocess._looks_adrift(image):
-                self._adrift.append(name)
+            if self._centred and self._preprocess.looks_off_centre(image):
+                self._off_centre.append(name)
 
     def warn(self, invert: bool) -> None:
         content = '--fit content (fit="content")'
@@ -187,8 +175,8 @@ class _Unlike:
                 f"{format_list(self._inverted)}: try {advice}"
             )
         inverted = set(self._inverted)
-        if adrift := [name for name in self._adrift if name not in inverted]:
+        if off_centre := [name for name in self._off_centre if name not in inverted]:
             warn(
                 "the model learned large, centred marks, but the ink is small, faint or off-centre "
-                f"in {format_list(adrift)}: try {content}"
+                f"in {format_list(off_centre)}: try {content}"
             )

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -21,9 +22,8 @@ from torch import Tensor
 
 from torchcaps.checkpoint import load
 from torchcaps.checkpoint.model import build
-from torchcaps.data import Data, Preprocessing, Split
-from torchcaps.data.labels import group_names
-from torchcaps.data.parts import index_name
+from torchcaps.data import Data, load_data
+from torchcaps.data.inputs import Inputs
 from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.scoring import finite, forward_batches
@@ -143,20 +143,18 @@ class CapsNetClassifier(
         rows, targets = validate_data(self, _plain(X), y, allow_nd=True, multi_output=True)
         labels = self._encode(targets)
         check_consistent_length(rows, groups)
-        names = None if groups is None else group_names(np.asarray(groups), len(rows), "groups")
         shape = inputs.row_shape(rows.shape[1:], self.dims, self.input_shape)
         self._row_shape = rows.shape[1:]
         self._layout = shape, self.dims, self.channels_last
         arranged = inputs.arranged(rows, *self._layout)
         scaling = inputs.fit_scaling(arranged, self.pixel_range)
-        split = Split(
-            scaling.shape,
-            lambda: labels,
-            lambda chosen: inputs.scaled(arranged[chosen], scaling),
-            index_name,
-            groups=lambda: names,
+        data = load_data(
+            (arranged, labels, groups),
+            preprocessing=scaling,
+            channels_last=False,
+            multi_label=is_multilabel(targets),
         )
-        self._train(split, scaling)
+        self._train(replace(data, class_names=tuple(map(str, self.classes_))))
         self._n_features_out = self._features(rows[:1]).shape[1]
         return self
 
@@ -171,16 +169,7 @@ class CapsNetClassifier(
             raise TorchcapsError("y has only one class: training needs two or more")
         return labels.astype(np.int64)
 
-    def _train(self, split: Split, scaling: Preprocessing) -> None:
-        data = Data(
-            train=split,
-            validation=None,
-            test=None,
-            class_names=tuple(map(str, self.classes_)),
-            multi_label=split.labels.dim() == 2,
-            preprocessing=scaling,
-            source="the estimator's X",
-        )
+    def _train(self, data: Data) -> None:
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
@@ -255,11 +244,9 @@ class CapsNetClassifier(
         return rows
 
     def _outputs(self, rows: np.ndarray, pick: Callable[[Output, Tensor], Tensor]) -> Tensor:
-        arranged, scaling = inputs.arranged(rows, *self._layout), self._run.preprocessing
-        batches = (
-            (torch.from_numpy(inputs.scaled(arranged[start : start + _BATCH_SIZE], scaling)), None)
-            for start in range(0, len(rows), _BATCH_SIZE)
-        )
+        arranged = inputs.arranged(rows, *self._layout)
+        scaling = replace(self._run.preprocessing, clip=False)
+        batches = Inputs(arranged, scaling, channels_last=False).batches(_BATCH_SIZE)
         passes = forward_batches(self.model_, batches)
         return torch.cat([finite(pick(out, images)) for out, images, _ in passes])
 

@@ -1,7 +1,6 @@
 """An estimator's `X` as a network's inputs.
 
-`load_data` clips pixels to their range and refuses those far outside it. The steps of a pipeline
-may give any numbers, so here the scaling is linear throughout.
+The steps of a pipeline may give any numbers, so they are scaled linearly and never clipped.
 """
 
 import math
@@ -9,8 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchcaps.data import Preprocessing, signals, volumes
-from torchcaps.data.pixels import Range, Shape, channels_first
+from torchcaps.data import Preprocessing
+from torchcaps.data.axes import channels_first
+from torchcaps.data.sample import Range, Shape
+from torchcaps.data.transforms.intensity import Standardise
 from torchcaps.errors import TorchcapsError
 from torchcaps.settings import Count, checked
 
@@ -45,8 +46,7 @@ def row_shape(shape: Shape, dims: int, input_shape: Sequence[int] | None) -> Sha
 
 def arranged(X: np.ndarray, shape: Shape, dims: int, channels_last: bool | None) -> np.ndarray:
     """A view [N, C, *sizes] of rows that have `shape` or are flat."""
-    arrange = (signals.as_signals, channels_first, volumes.as_volumes)[dims - 1]
-    return arrange(X.reshape(len(X), *shape), "X", None, channels_last)
+    return channels_first(X.reshape(len(X), *shape), "X", dims, None, channels_last)
 
 
 def fit_scaling(inputs: np.ndarray, pixel_range: Range | None) -> Preprocessing:
@@ -55,21 +55,12 @@ def fit_scaling(inputs: np.ndarray, pixel_range: Range | None) -> Preprocessing:
     if len(shape) == 2:
         if pixel_range is not None:
             raise TorchcapsError("pixel_range does not apply to signals, which are standardised")
-        mean, deviation = signals.moments(inputs)
-        return Preprocessing(shape, mean=mean, deviation=deviation)
+        step = Standardise.fit(inputs)
+        return Preprocessing(shape, mean=step.mean, deviation=step.deviation)
     if pixel_range is None:
         low, high = float(inputs.min()), float(inputs.max())
         if low < 0:
             centre, reach = inputs.mean(dtype=float), _MAX_DEVIATIONS * inputs.std(dtype=float)
             low, high = max(low, centre - reach), min(high, centre + reach)
         pixel_range = (low, high if high > low else low + 1)
-    return Preprocessing(shape, pixel_range=pixel_range)
-
-
-def scaled(inputs: np.ndarray, scaling: Preprocessing) -> np.ndarray:
-    """The inputs as new float32 values, of which none is clipped."""
-    low, high = scaling.pixel_range
-    origin, unit = np.array(low), np.array(high - low)
-    if scaling.dims == 1:
-        origin, unit = np.array(scaling.mean)[:, None], np.array(scaling.deviation)[:, None]
-    return ((inputs - origin) / unit).astype(np.float32, order="C")
+    return Preprocessing(shape, pixel_range=pixel_range, clip=False)

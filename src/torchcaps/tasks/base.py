@@ -21,10 +21,6 @@ class Task(ABC):
         """Which classes each case has, as bool [N, J]."""
 
     @abstractmethod
-    def from_present(self, present: Tensor) -> Tensor:
-        """The inverse of `present`."""
-
-    @abstractmethod
     def pairs(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The case and the class of every label, by case. It needs no table [N, J]."""
 

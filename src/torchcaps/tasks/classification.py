@@ -19,9 +19,6 @@ class Classification(Task):
     def present(self, labels: Tensor, classes: int) -> Tensor:
         return labels[:, None] == torch.arange(classes, device=labels.device)
 
-    def from_present(self, present: Tensor) -> Tensor:
-        return present.byte().argmax(1)
-
     def pairs(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         return torch.arange(len(labels), device=labels.device), labels
 

@@ -21,9 +21,6 @@ class MultiLabel(Task):
     def present(self, labels: Tensor, classes: int) -> Tensor:
         return labels.bool()
 
-    def from_present(self, present: Tensor) -> Tensor:
-        return present
-
     def pairs(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         cases, classes = labels.nonzero(as_tuple=True)
         return cases, classes

@@ -12,7 +12,7 @@ from support.datasets import as_bytes, cifar_bytes, idx_bytes, label_names, nois
 
 from torchcaps import TorchcapsError
 from torchcaps.data import load_data
-from torchcaps.data.readers.builtin import DOWNLOADS
+from torchcaps.data.sources.builtin import DOWNLOADS
 
 IMAGES = noise(2)
 CONTENT = dict(zip(DOWNLOADS["mnist"].files, map(idx_bytes, [IMAGES, [9, 0]] * 2), strict=True))

@@ -6,7 +6,7 @@ import torch
 
 from torchcaps import TorchcapsError
 from torchcaps.data import Preprocessing, load_data
-from torchcaps.data.readers import can_open
+from torchcaps.data.sources.opening import can_open
 
 ALL = slice(None)
 

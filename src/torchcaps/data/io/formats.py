@@ -1,11 +1,13 @@
 """The registry of file formats, and the one way in which a file becomes a `Sample`."""
 
+import importlib
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torchcaps.data import axes, limits
 from torchcaps.data.request import Request
@@ -79,6 +81,19 @@ def register_format(
         return read
 
     return register
+
+
+@contextmanager
+def optional_library(name: str, extra: str, reason: str) -> Iterator[Any]:
+    """A library that comes with an extra, silent about what it finds odd in a file."""
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        advice = f"which needs the extra {extra!r}: pip install {name}"
+        raise MissingExtraError(f"{reason}, {advice}") from error
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of tags that break the standard, and are not used
+        yield module
 
 
 def _by_name(name: str, dims: int) -> Format | None:

@@ -6,16 +6,15 @@ import shutil
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import pooch
 from filelock import FileLock
 
-from torchcaps.data.parts import RawSplits
-from torchcaps.data.readers import cifar, idx
-from torchcaps.data.readers.files import unpacked
-from torchcaps.data.storage import cache_folder, writing_cache
+from torchcaps.data.io.streams import unpacked
+from torchcaps.data.manifest import Manifests
+from torchcaps.data.sources import cifar, idx
+from torchcaps.data.spool import cache_folder, writing_cache
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice
 from torchcaps.progress import ProgressBar
@@ -100,20 +99,20 @@ DOWNLOADS = {
 NAMES = ("mnist-sample", *DOWNLOADS)
 
 
-def read(name: str) -> RawSplits:
+def read(name: str) -> Manifests:
     """The splits of a named data set."""
-    if name == "mnist-sample":
-        return idx.read_folder([SAMPLE_FOLDER / file for file in _IDX_FILES])
     if name == "cifar10":
-        return cifar.read(_cifar_batches())
-    files, names = _fetch(name), DOWNLOADS[name].class_names
-    return {
-        "train": partial(idx.read_pair, files[0], files[1], names=names),
-        "test": partial(idx.read_pair, files[2], files[3], names=names),
-    }
+        batches = _cifar_batches()
+        return {"train": cifar.read_batches(batches[:-1]), "test": cifar.read_batches(batches[-1:])}
+    if name == "mnist-sample":
+        files, names = [SAMPLE_FOLDER / file for file in _IDX_FILES], tuple[str, ...]()
+    else:
+        files, names = _fetch(name), DOWNLOADS[name].class_names
+    train, test = idx.read_pair(files[0], files[1], names), idx.read_pair(files[2], files[3], names)
+    return {"train": train, "test": test}
 
 
-def _is_sound(path: Path, download: Download) -> bool:
+def _checksum_matches(path: Path, download: Download) -> bool:
     if not path.is_file():
         return False
     if pooch.file_hash(str(path)) == download.files[path.name]:
@@ -130,7 +129,7 @@ def _fetch(name: str) -> list[Path]:
     download, mirror = DOWNLOADS[name], os.environ.get("TORCHCAPS_MIRROR")
     mirrors = (f"{mirror.rstrip('/')}/{name}/",) if mirror else download.mirrors
     paths = [cache_folder() / name / file for file in download.files]
-    missing = [path for path in paths if not _is_sound(path, download)]
+    missing = [path for path in paths if not _checksum_matches(path, download)]
     for index, path in enumerate(missing):
         with writing_cache(name) as folder:
             failure = _download(path, mirrors, download.files[path.name])

@@ -2,24 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from torchcaps.data import labels, limits
-from torchcaps.data.parts import (
-    ArraySplit,
-    RawSplit,
-    RawSplits,
-    ReadOptions,
-    index_name,
-    stream_chunks,
-)
-from torchcaps.data.pixels import BYTE
-from torchcaps.data.readers.files import by_split
-from torchcaps.data.summary import note
+from torchcaps.data.io.streams import stream_chunks
+from torchcaps.data.listing import Listing, suffix
+from torchcaps.data.manifest import Manifest, Manifests, Stack, index_name
+from torchcaps.data.request import Request
+from torchcaps.data.sample import BYTE
+from torchcaps.data.sources.layouts import ARRAYS, numbered_files, register_layout
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import reading
 
@@ -28,16 +21,14 @@ NAMES_FILE = "batches.meta.txt"
 _RECORD = 1 + 3 * 32 * 32
 
 
-def is_batch(path: Path) -> bool:
-    """Whether a file is named like one of the batches."""
-    return re.fullmatch(r"(data|test)_batch(_\d+)?\.bin", path.name.casefold()) is not None
-
-
-def read(files: Sequence[Path]) -> RawSplits:
-    """Some batches, split by their names."""
-    note("Images and labels from CIFAR-10 batches.")
-    groups = by_split(files, numbered=True)
-    return {split: partial(_read_batches, group) for split, group in groups.items()}
+@register_layout(rank=ARRAYS)
+def cifar_batches(listing: Listing, request: Request) -> Manifests | None:
+    """Any one `.bin` file, or the files of a folder that are named like the batches."""
+    pattern = r".*" if listing.is_file else r"(data|test)_batch(_\d+)?\.bin"
+    files = [
+        f for f in listing.files if suffix(f) == ".bin" and re.fullmatch(pattern, f.name.lower())
+    ]
+    return numbered_files(listing, files, read_batches)
 
 
 def _records(path: Path) -> Iterator[np.ndarray]:
@@ -61,7 +52,8 @@ def _class_names(folder: Path) -> Sequence[str]:
     return [name for line in lines if (name := labels.clean_name(line))]
 
 
-def _read_batches(files: Sequence[Path], options: ReadOptions) -> RawSplit:
+def read_batches(files: Sequence[Path]) -> Manifest:
+    """The batches of one split."""
     names, found = _class_names(files[0].parent), []
     for path in files:
         codes = np.concatenate([records[:, 0].copy() for records in _records(path)])
@@ -76,7 +68,9 @@ def _read_batches(files: Sequence[Path], options: ReadOptions) -> RawSplit:
         for path in files:
             yield from (records[:, 1:].reshape(-1, 3, 32, 32) for records in _records(path))
 
-    layout = replace(options, channels_last=False)
-    return ArraySplit(
-        str(files[0]), labels.from_names(found), index_name, files, chunks, layout, BYTE
+    return Manifest(
+        title=str(files[0]),
+        inputs=Stack(len(found), chunks, files=files, channels_last=False, scale=BYTE),
+        labels=labels.from_names(found),
+        notes=("Images and labels from CIFAR-10 batches.",),
     )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from numpy.random import RandomState
 
-from torchcaps.data.parts import Layers
+from torchcaps.data.manifest import Layers
 
 DIGIT_SIDE = 28
 _PAIR_SHIFT = 4

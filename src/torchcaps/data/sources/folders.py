@@ -1,4 +1,4 @@
-"""A folder for each class."""
+"""Folders of classes, folders of splits, and the tables that label the files in folders."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,61 +6,118 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import labels
-from torchcaps.data.kinds import NOUNS, dims_advice
-from torchcaps.data.listing import images_under, plural, split_named, warn_not_images
-from torchcaps.data.parts import PictureSplit, RawSplit, ReadOptions
-from torchcaps.data.pictures import read_header
-from torchcaps.data.readers.files import suffix
-from torchcaps.data.readers.single import FileReader, first_headings
-from torchcaps.data.summary import mark_used, note
+from torchcaps.data.io.finding import inputs_under, warn_left_out
+from torchcaps.data.io.formats import dims_advice, is_input_file
+from torchcaps.data.listing import Listing, split_mentioned, split_named, suffix
+from torchcaps.data.manifest import Manifest, Manifests, with_notes
+from torchcaps.data.request import Request
+from torchcaps.data.sources import folder_roles, idx, layouts, tables
+from torchcaps.data.sources.layouts import read_listing, read_splits, register_layout, warn_unused
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
-
-def picture_files(
-    title: str,
-    found: labels.Labels,
-    files: Sequence[Path],
-    names: Sequence[str],
-    options: ReadOptions,
-) -> PictureSplit:
-    """A split with a file for each picture, recording or volume."""
-    headings = options.channel_names or (first_headings(files) if options.dims == 1 else ())
-    read_file = FileReader(options.dims, options.shape, options.channels_last, headings)
-    if options.dims != 2 and any(suffix(file) == ".npy" for file in files):
-        mark_used("channels_last")
-    return PictureSplit(
-        title,
-        found,
-        names.__getitem__,
-        files,
-        pixels=lambda index: read_file(files[index]),
-        header=lambda index: read_header(files[index]),
-        noun=NOUNS[options.dims],
-        channel_names=headings,
-    )
+_SETS_OF_ARRAYS = (".npz", ".npy", ".mat", ".bin")
 
 
-def read(root: Path, classes: Sequence[Path], options: ReadOptions) -> RawSplit:
-    """The pictures anywhere under each class's folder."""
-    files: list[Path] = []
+@register_layout(rank=layouts.TABLE_OF_LABELS)
+def table_of_labels(listing: Listing, request: Request) -> Manifests | None:
+    """A table; or a folder's tables of labels, and the folders of any splits that they lack."""
+    if listing.is_file:
+        is_table = tables.is_table(listing.path) or suffix(listing.path) == ".txt"
+        return tables.read_file(listing.path, request) if is_table else None
+    sheets = tables.tables_among(listing.files, request)
+    splits = folder_roles.labelled_splits(listing, request) if sheets else []
+    named = [folder for folder in listing.folders if split_mentioned(folder.name)]
+    rivals = [folder.path for folder in listing.folders if folder in splits or folder not in named]
+    if not (chosen := tables.labelling(sheets, request, rivals)):
+        return None
+    covered = {split_mentioned(path.name) or "train" for path in chosen}
+    lacking = [folder for folder in splits if split_mentioned(folder.name) not in covered]
+    if "train" in covered:  # its rows may lead into any folder that has no table of its own
+        lacking = [folder for folder in lacking if tables.labelling(folder.files, request)]
+    is_partial = "train" not in covered and bool(lacking)
+    found = read_splits(lacking if is_partial else [], read_listing, request)
+    later = layouts.informed(request, found)
+    found = tables.read_folder(chosen, later, by_name=is_partial) | found
+    lacking = [folder for folder in lacking if split_mentioned(folder.name) not in found]
+    found = read_splits(lacking, read_listing, request, found)
+    if unread := [folder.name for folder in named if split_mentioned(folder.name) not in found]:
+        note = f"No split is made of {format_list(unread)}: only files in a table are read."
+        found = with_notes(found, note)
+    # With signals, the other tables are the recordings.
+    unused = [path for path in sheets if path not in chosen and request.dims != 1]
+    return with_notes(found, *tables.unused_note(unused))
+
+
+@register_layout(rank=layouts.CLEAR_FOLDERS)
+def clear_folders(listing: Listing, request: Request) -> Manifests | None:
+    """A folder for each split, or two or more folders that are plainly classes."""
+    splits = folder_roles.labelled_splits(listing, request)
+    if splits and not folder_roles.are_classes(splits, listing.folders, request):
+        others = [folder for folder in listing.folders if folder not in splits]
+        warn_unused(listing, [*_loose_data(listing, request), *others], "labelled splits")
+        return read_splits(splits, read_listing, request)
+    has_classes = splits or folder_roles.has_flat_classes(listing, request)
+    return any_folders(listing, request) if has_classes else None
+
+
+@register_layout(rank=layouts.TABLES)
+def tables_of_cases(listing: Listing, request: Request) -> Manifests | None:
+    """Any tables in a folder, split by their names."""
+    sheets = tables.tables_among(listing.files, request)
+    return tables.read_folder(sheets, request) if sheets else None
+
+
+@register_layout(rank=layouts.ANY_FOLDERS)
+def any_folders(listing: Listing, request: Request) -> Manifests | None:
+    """A folder for each class; or one folder around the data, as unpacking an archive leaves it."""
+    inner = listing.folders
+    if all(split_named(folder.name) for folder in inner):
+        return None
+    sheets = tables.tables_among(listing.files, request)
+    lists = [path for path in sheets if tables.lists_files(path, request)][:1]
+    if lists:
+        warn(
+            f"of {listing}, the folders {format_list([folder.name for folder in inner])} are read; "
+            f"to take the labels from {lists[0].name!r} instead, give label_column"
+        )
+    loose = [file for file in _loose_data(listing, request) if file not in lists]
+    warn_unused(listing, loose, "folders of classes")
+    is_class = labels.clean_name(inner[0].name) in (request.class_names or ())
+    if len(inner) == 1 and not is_class and not folder_roles.is_flat(inner[0], request):
+        return read_listing(inner[0], request)
+    return {"train": _class_folders(listing, request)}
+
+
+def _loose_data(listing: Listing, request: Request) -> list[Path]:
+    """The files beside the folders that could be data too."""
+    sheets = tables.tables_among(listing.files, request)
+    return [
+        file
+        for file in listing.files
+        if file in sheets
+        or suffix(file) in _SETS_OF_ARRAYS
+        or idx.is_idx(file)
+        or is_input_file(file, request.dims)
+    ]
+
+
+def _class_folders(root: Listing, request: Request) -> Manifest:
+    """The inputs anywhere under each class's folder."""
     left_out: list[Path] = []
-    empty, kind = [], plural(options.dims)
-    for folder in classes:
-        images = images_under(folder, left_out, options.dims)
-        files += images
-        if not images:
-            empty.append(folder)
+    by_folder = {folder: inputs_under(folder, request.dims, left_out) for folder in root.folders}
+    files = [file for inputs in by_folder.values() for file in inputs]
+    empty, kind = [folder for folder, inputs in by_folder.items() if not inputs], f"{request.noun}s"
     if not files:
         raise TorchcapsError(
             f"{root} has no {kind} in its folders {format_list([f.name for f in empty])}"
-            + dims_advice(left_out, options.dims)
+            + dims_advice(left_out, request.dims)
         )
-    warn_not_images(left_out, options.dims)
+    warn_left_out(left_out, request.dims)
     if empty:
         warn(f"these folders have no {kind}, and so are not classes: {format_list(empty)}")
 
-    depth = len(root.parts)
+    depth = len(root.path.parts)
     routes = [file.parts[depth:] for file in files]
     inner = {split_named(route[1]) for route in routes if len(route) > 2}
     if len(inner - {None}) > 1:  # reading on would train on the test images
@@ -68,21 +125,35 @@ def read(root: Path, classes: Sequence[Path], options: ReadOptions) -> RawSplit:
             f"{root} has its splits inside its classes; arrange it as train/CLASS and test/CLASS"
         )
     found = labels.from_names(labels.clean_name(route[0]) for route in routes)
-    if len(found.names) < len(classes) - len(empty):
-        names = [labels.clean_name(folder.name) for folder in classes]
-        same = [f.name for f, name in zip(classes, names, strict=True) if names.count(name) > 1]
+    if len(found.names) < len(by_folder) - len(empty):
+        names = [labels.clean_name(folder.name) for folder in by_folder]
+        same = [f.name for f, name in zip(by_folder, names, strict=True) if names.count(name) > 1]
         warn(f"{root}: folders that are spelled alike are read as one class: {format_list(same)}")
-    note(f"{NOUNS[options.dims].title()}s, labelled by the names of their folders.")
-    raw = picture_files(str(root), found, files, ["/".join(route) for route in routes], options)
-    loose = [file for file, route in zip(files, routes, strict=True) if len(route) == 2]
-    if options.group_folders and not loose:
-        mark_used("group_folders")
-        raw.groups = np.array([labels.clean_name(route[1]) for route in routes])
-    elif len(loose) < len(files):
-        if options.group_folders and not options.from_run:
-            raise TorchcapsError(
-                f"these {NOUNS[options.dims]}s are in no group's folder: {format_list(loose)}"
-            )
-        if len({route[:2] for route in routes}) > len(found.names):
-            note("The folders inside a class are pooled; if they are patients, set group_folders.")
-    return raw
+    groups, notes = _groups(routes, request)
+    return Manifest(
+        title=str(root),
+        inputs=files,
+        labels=found,
+        groups=groups,
+        name=lambda index: "/".join(routes[index]),
+        notes=(f"{kind.title()}, labelled by the names of their folders.", *notes),
+        used_options=frozenset([] if groups is None else ["group_folders"]),
+    )
+
+
+def _groups(
+    routes: Sequence[tuple[str, ...]], request: Request
+) -> tuple[np.ndarray | None, list[str]]:
+    """The folders inside the classes, if they are to be groups; else a note that they could be."""
+    loose = ["/".join(route) for route in routes if len(route) == 2]
+    if request.group_folders and not loose:
+        return np.array([labels.clean_name(route[1]) for route in routes]), []
+    if len(loose) == len(routes):
+        return None, []
+    if request.group_folders and not request.from_run:
+        raise TorchcapsError(
+            f"these {request.noun}s are in no group's folder: {format_list(loose)}"
+        )
+    is_divided = len({route[:2] for route in routes}) > len({route[0] for route in routes})
+    note = "The folders inside a class are pooled; if they are patients, set group_folders."
+    return None, [note] if is_divided else []

@@ -1,26 +1,20 @@
 """The data sets that are made from a copy of MNIST, named `NAME` or `NAME:SOURCE`."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import replace
 
 import numpy as np
 from numpy.random import RandomState
 
-from torchcaps.data import composition
-from torchcaps.data.composition import DIGIT_SIDE, Digits
+from torchcaps.data.decoding import Decoder
+from torchcaps.data.fitting import fit_preprocessing
 from torchcaps.data.labels import Labels
 from torchcaps.data.listing import SPLITS
-from torchcaps.data.parts import (
-    ArraySplit,
-    Layers,
-    RawSplit,
-    RawSplits,
-    ReadOptions,
-    array_chunks,
-    index_name,
-)
-from torchcaps.data.pixels import BYTE, range_for_training
-from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.data.manifest import Layers, Manifest, Manifests, Stack
+from torchcaps.data.request import Request
+from torchcaps.data.sample import BYTE
+from torchcaps.data.sources import composition
+from torchcaps.data.sources.composition import DIGIT_SIDE, Digits
 from torchcaps.errors import TorchcapsError
 
 _Compose = Callable[[Digits, np.ndarray, RandomState], Layers]
@@ -44,51 +38,43 @@ def parse(text: str) -> tuple[str, str] | None:
     return (name.casefold(), source if colon else "mnist") if name.casefold() in NAMES else None
 
 
-def read(name: str, source: dict[str, Callable[[], RawSplit]]) -> RawSplits:
+def read(name: str, source: Manifests, request: Request) -> Manifests:
     """Each split is made from the digits of the same split of the source."""
-    digits: dict[str, Callable[[], Digits]] = {
-        split: cache(partial(_digits, name, raw)) for split, raw in source.items()
-    }
+    digits = {split: _digits(name, each, Decoder(request)) for split, each in source.items()}
     if "train" in digits and "validation" not in digits:
         # Images that were held out later would share their digits with the training images.
-        whole = digits["train"]
-        digits["train"] = lambda: _share(whole(), held_out=False)
-        digits["validation"] = lambda: _share(whole(), held_out=True)
-    return {split: partial(_read, name, split, found) for split, found in digits.items()}
+        images, classes, names = digits["train"]
+        count = min(len(classes) // 10, _MAX_HELD_OUT)
+        held_out = RandomState(_SEEDS["validation"]).permutation(len(classes)) < count
+        digits["train"] = Digits(images[~held_out], classes[~held_out], names)
+        digits["validation"] = Digits(images[held_out], classes[held_out], names)
+    first = next(iter(source.values()))
+    return {split: _manifest(name, split, found, first) for split, found in digits.items()}
 
 
-def _digits(name: str, open_raw: Callable[[], RawSplit]) -> Digits:
-    raw = open_raw()
-    shape, seen = raw.survey()
-    if shape != (1, DIGIT_SIDE, DIGIT_SIDE) or raw.labels.several:
+def _digits(name: str, manifest: Manifest, decoder: Decoder) -> Digits:
+    settings, found = fit_preprocessing(manifest, decoder).preprocessing, manifest.labels
+    assert found is not None
+    if settings.shape != (1, DIGIT_SIDE, DIGIT_SIDE) or found.several:
         raise TorchcapsError(
-            f"{name} is made from grey images of 28×28 with one label each, but {raw.title} has "
-            + ("several labels" if raw.labels.several else "×".join(map(str, shape)))
+            f"{name} is made from grey images of 28×28 with one label each, but {manifest.title} "
+            f"has {'several labels' if found.several else '×'.join(map(str, settings.shape))}"
         )
-    settings = Preprocessing(shape, pixel_range=range_for_training(seen) if seen else BYTE)
     batches = [
         batch if batch.dtype == np.uint8 else (batch * 255).round().astype(np.uint8)
-        for batch in raw.converted(settings)
+        for batch in decoder.converted(manifest, settings)
     ]
-    return Digits(np.concatenate(batches)[:, 0], raw.labels.values, raw.labels.names)
+    return Digits(np.concatenate(batches)[:, 0], found.values, found.names)
 
 
-def _share(digits: Digits, *, held_out: bool) -> Digits:
-    count = len(digits.classes)
-    last = RandomState(_SEEDS["validation"]).permutation(count) < min(count // 10, _MAX_HELD_OUT)
-    chosen = last if held_out else ~last
-    return Digits(digits.images[chosen], digits.classes[chosen], digits.names)
-
-
-def _read(name: str, split: str, found: Callable[[], Digits], _: ReadOptions) -> RawSplit:
-    digits, compose = found(), _METHODS[name][split]
-    title, count = f"the {split} split of {name}", len(digits.classes)
+def _manifest(name: str, split: str, digits: Digits, source: Manifest) -> Manifest:
+    compose, title, count = (
+        _METHODS[name][split],
+        f"the {split} split of {name}",
+        len(digits.classes),
+    )
     if len(np.unique(digits.classes)) < 2:
         raise TorchcapsError(f"{title} needs digits of two classes or more: its source has too few")
-
-    def draw(rows: np.ndarray, seed: int) -> Layers:
-        return compose(digits, rows, RandomState(seed % 2**32))
-
     random, pictures, objects = RandomState(_SEEDS[split]), [], []
     for start in range(0, count, _CHUNK):
         layers = compose(digits, np.arange(start, min(start + _CHUNK, count)), random)
@@ -98,6 +84,11 @@ def _read(name: str, split: str, found: Callable[[], Digits], _: ReadOptions) ->
     values = (
         classes[:, 0] if classes.shape[1] == 1 else np.eye(len(names), dtype=bool)[classes].any(1)
     )
-    chunks = partial(array_chunks, np.concatenate(pictures))
-    layout = ReadOptions(channels_last=False)
-    return ArraySplit(title, Labels(values, names), index_name, [], chunks, layout, BYTE, draw=draw)
+    return Manifest(
+        title=title,
+        inputs=replace(Stack.of(np.concatenate(pictures)), channels_last=False, scale=BYTE),
+        labels=Labels(values, names),
+        draw=lambda rows, seed: compose(digits, rows, RandomState(seed % 2**32)),
+        notes=source.notes,
+        used_options=source.used_options - {"group_column", "group_folders"},
+    )

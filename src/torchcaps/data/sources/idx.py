@@ -10,18 +10,11 @@ from typing import IO
 import numpy as np
 
 from torchcaps.data import labels, limits
-from torchcaps.data.listing import split_mentioned, words
-from torchcaps.data.parts import (
-    ArraySplit,
-    RawSplit,
-    RawSplits,
-    ReadOptions,
-    check_counts,
-    index_name,
-    stream_chunks,
-)
-from torchcaps.data.readers.files import unpacked
-from torchcaps.data.summary import note
+from torchcaps.data.io.streams import stream_chunks, unpacked
+from torchcaps.data.listing import Listing, split_mentioned, words
+from torchcaps.data.manifest import Manifest, Manifests, Stack
+from torchcaps.data.request import Request
+from torchcaps.data.sources.layouts import ARRAYS, register_layout, warn_others_unused
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
@@ -65,17 +58,17 @@ def _holds_labels(path: Path) -> bool:
     return bool({"label", "labels", "idx1"} & set(words(path.name)))
 
 
-def read_pair(
-    images: Path, answers: Path, options: ReadOptions, names: Sequence[str] = ()
-) -> RawSplit:
+def read_pair(images: Path, answers: Path, names: Sequence[str] = ()) -> Manifest:
     """A file of images and its file of labels, which `names` may translate."""
     with unpacked(images) as file:
         shape, _ = _header(file, images)
-    note("Images and labels from IDX files.")
     found = labels.from_array(read_array(answers), answers)
-    check_counts(f"{images} with {answers.name}", shape[0], len(found.values))
-    found = labels.renamed(found, names) or found
-    return ArraySplit(str(images), found, index_name, [images], partial(_chunks, images), options)
+    return Manifest(
+        title=str(images),
+        inputs=Stack(shape[0], partial(_chunks, images), files=[images]),
+        labels=labels.renamed(found, names) or found,
+        notes=("Images and labels from IDX files.",),
+    )
 
 
 def _set_name(path: Path) -> list[str]:
@@ -90,7 +83,8 @@ def _distinct(files: Sequence[Path]) -> list[Path]:
     return [p for p in files if words(p.name)[-1] != "gz" or tuple(words(p.name)[:-1]) not in plain]
 
 
-def _pair(file: Path, files: Sequence[Path]) -> partial[RawSplit]:
+def _pair(file: Path, files: Sequence[Path]) -> tuple[Path, Path]:
+    """The images and the labels, of which this file is one."""
     wants_labels = not _holds_labels(file)
     partners = [
         path
@@ -102,35 +96,27 @@ def _pair(file: Path, files: Sequence[Path]) -> partial[RawSplit]:
             f"{file} needs one IDX file of {'labels' if wants_labels else 'images'} beside it, "
             f"named in the same way; found {format_list(partners) or 'none'}"
         )
-    return partial(read_pair, *((file, partners[0]) if wants_labels else (partners[0], file)))
+    return (file, partners[0]) if wants_labels else (partners[0], file)
 
 
-def read_file(file: Path, neighbours: Sequence[Path]) -> RawSplits:
-    """One IDX file and its partner."""
-    return {"train": _pair(file, [path for path in neighbours if is_idx(path)])}
-
-
-def read_folder(files: Sequence[Path]) -> RawSplits:
-    """The IDX files of a folder, split by their names."""
-    splits: RawSplits = {}
-    unlabelled = []
-    for file in _distinct(files):
-        is_alone = sum(_set_name(other) == _set_name(file) for other in _distinct(files)) == 1
-        if is_alone and split_mentioned(file.name) == "test" and not _holds_labels(file):
-            unlabelled.append(file)
-            continue
-        pair = _pair(file, files)
-        if _holds_labels(file):
-            continue
+@register_layout(rank=ARRAYS)
+def idx_files(listing: Listing, request: Request) -> Manifests | None:
+    """One IDX file and its partner, or those of a folder, split by their names."""
+    if not (files := _distinct(list(filter(is_idx, listing.files)))):
+        return None
+    if listing.is_file:
+        neighbours = list(filter(is_idx, Listing(listing.path.parent).files))
+        return {"train": read_pair(*_pair(listing.path, neighbours))}
+    warn_others_unused(listing, "IDX files")
+    pairs: dict[str, tuple[Path, Path]] = {}
+    for file in files:
         split = split_mentioned(file.name) or "train"
-        if split in splits:
+        is_alone = sum(_set_name(other) == _set_name(file) for other in files) == 1
+        if is_alone and split == "test" and not _holds_labels(file) and len(files) > 1:
+            warn(f"{file} has no labels, so it is left out")
+        elif pairs.setdefault(split, pair := _pair(file, files)) != pair:
             raise TorchcapsError(
-                f"{file.parent} has several sets of IDX files for {split}: {format_list(files)}. "
+                f"{listing} has several sets of IDX files for {split}: {format_list(files)}. "
                 "Name one file of images, or give each set its own folder."
             )
-        splits[split] = pair
-    if unlabelled and not splits:
-        return {"test": _pair(unlabelled[0], files)}  # which raises
-    if unlabelled:
-        warn(f"{format_list(unlabelled)} has no labels, so it is left out")
-    return splits
+    return {split: read_pair(*pair) for split, pair in pairs.items()} or None

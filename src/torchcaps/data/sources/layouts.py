@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torchcaps.data.io.formats import dims_advice, has_input_suffix, is_input_file
 from torchcaps.data.listing import SPLITS, Listing, dead_ends, split_mentioned, suffix
-from torchcaps.data.manifest import Manifests
+from torchcaps.data.manifest import Manifest, Manifests
 from torchcaps.data.request import Request
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import NOUNS, format_list, warn
@@ -101,6 +101,17 @@ def by_split(entries: Sequence[_Entry], *, numbered: bool = False) -> dict[str, 
     return {split: group for split, group in groups.items() if group}
 
 
+def numbered_files(
+    listing: Listing, files: Sequence[Path], read: Callable[[Sequence[Path]], Manifest]
+) -> Manifests | None:
+    """The splits of a listing's batches, if it has any. A single file is no split by its name."""
+    if not files:
+        return None
+    warn_others_unused(listing, f"{suffix(files[0])} files")
+    groups = {"train": list(files)} if listing.is_file else by_split(files, numbered=True)
+    return {split: read(group) for split, group in groups.items()}
+
+
 def informed(request: Request, found: Manifests) -> Request:
     """The request for further splits, whose labels are read in the light of the first one's."""
     labels = next((found[split].labels for split in SPLITS if split in found), None)
@@ -133,3 +144,9 @@ def warn_unused(listing: Listing, unused: Sequence[Path | Listing], used: str) -
     if unused:
         names = format_list([entry.name for entry in unused])
         warn(f"of {listing}, only its {used} are read; left out: {names}")
+
+
+def warn_others_unused(listing: Listing, used: str) -> None:
+    """Name the tables and the folders that lie beside a set of arrays."""
+    tables = [file for file in listing.files if suffix(file) in (".csv", ".tsv", ".tab")]
+    warn_unused(listing, [*tables, *listing.folders], used)

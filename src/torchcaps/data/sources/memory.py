@@ -1,9 +1,8 @@
 """Sources that are Python objects: arrays, lists, torch data sets and loaded splits."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,62 +11,69 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from torchcaps.data import labels, limits
-from torchcaps.data.damage import listed
-from torchcaps.data.kinds import NOUNS
-from torchcaps.data.parts import (
-    ArraySplit,
-    PictureSplit,
-    RawSplit,
-    ReadOptions,
-    array_chunks,
-    check_counts,
-    index_name,
-    rows_per_chunk,
-)
-from torchcaps.data.pixels import UNIT, as_array
-from torchcaps.data.preprocessing import input_values
-from torchcaps.data.splits import Data, Split
+from torchcaps.data import damage, labels, limits
+from torchcaps.data.axes import as_array
+from torchcaps.data.dataset import Data, Split
+from torchcaps.data.io.formats import UnreadableError
+from torchcaps.data.io.objects import as_sample
+from torchcaps.data.manifest import Manifest, Stack, index_name, rows_per_chunk
+from torchcaps.data.request import Request
+from torchcaps.data.sample import UNIT, Sample
 from torchcaps.data.spool import Spool
-from torchcaps.data.summary import mark_used, note
 from torchcaps.errors import TorchcapsError
 from torchcaps.progress import ProgressBar
 
+_NO_VALUES = np.empty(0)
 
-def read_pair(images: Any, answers: Any, title: str, options: ReadOptions) -> RawSplit:
-    """An array or a list of images, and their labels."""
+
+class _SpooledSamples(Sequence[Sample]):
+    """A list of samples whose values wait on disk once they are many."""
+
+    def __init__(self) -> None:
+        self._values, self._rest = Spool(), list[Sample]()
+
+    def append(self, sample: Sample) -> None:
+        self._values.append(sample.values)
+        self._rest.append(replace(sample, values=_NO_VALUES))
+
+    def __len__(self) -> int:
+        return len(self._rest)
+
+    def __getitem__(self, index: Any) -> Any:
+        return replace(self._rest[index], values=self._values[index])
+
+
+def read_arrays(images: Any, answers: Any, groups: Any, title: str, request: Request) -> Manifest:
+    """An array or a list of inputs, their labels, and their groups or None."""
     if not hasattr(answers, "__len__") or isinstance(answers, str):
         raise TorchcapsError(f"{title}: the labels must be an array or a list, not {answers!r}")
+    if groups is not None:
+        where = f"the groups of {title}"
+        if isinstance(groups, list | tuple):  # as objects, or NaN among text would become a name
+            groups = np.fromiter(map(_plain, groups), object)
+        groups = labels.group_names(as_array(groups, where), len(images), where)
     if isinstance(images, list | tuple):
-        check_counts(title, len(images), len(answers))
-        return _read_items(zip(images, answers, strict=True), len(images), title, options)
-    note(f"{options.kind.title()}s and labels from arrays.")
+        if len(images) != len(answers):
+            raise TorchcapsError(f"{title} has {len(images):,} inputs but {len(answers):,} labels")
+        return _read_items(zip(images, answers, strict=True), len(images), title, request, groups)
     array = as_array(images, title)
-    limits.check_array(title, array.shape, array.itemsize, streamed=True, dims=options.dims)
-    found = _labels(answers, title)
-    check_counts(title, len(array), len(found.values))
-    return ArraySplit(title, found, index_name, [], partial(array_chunks, array), options)
+    limits.check_array(title, array.shape, array.itemsize, streamed=True, dims=request.dims)
+    return Manifest(
+        title=title,
+        inputs=Stack.of(array),
+        labels=_labels(answers, title),
+        groups=groups,
+        notes=(f"{request.noun.title()}s and labels from arrays.",),
+    )
 
 
-def read_triple(
-    images: Any, answers: Any, groups: Any, title: str, options: ReadOptions
-) -> RawSplit:
-    """Images, their labels and their groups."""
-    if groups is None:
-        return read_pair(images, answers, title, options)
-    where = f"the groups of {title}"
-    if isinstance(groups, list | tuple):  # as objects, or NaN among text would become a name
-        groups = np.fromiter((g.tolist() if hasattr(g, "tolist") else g for g in groups), object)
-    names = labels.group_names(as_array(groups, where), len(images), where)
-    if not isinstance(images, list | tuple):
-        return replace(read_pair(images, answers, title, options), groups=names)
-    check_counts(title, len(images), len(answers))
-    return _read_items(zip(images, answers, strict=True), len(images), title, options, names)
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _labels(answers: Any, title: str) -> labels.Labels:
     if isinstance(answers, list | tuple):
-        answers = [label.tolist() if hasattr(label, "tolist") else label for label in answers]
+        answers = list(map(_plain, answers))
         if all(isinstance(label, list | tuple | set) for label in answers) and all(
             isinstance(name, str) for label in answers for name in label
         ):
@@ -78,30 +84,26 @@ def _labels(answers: Any, title: str) -> labels.Labels:
     return labels.from_array(as_array(answers, f"the labels of {title}"), title)
 
 
-def read_dataset(dataset: Any, title: str, options: ReadOptions) -> RawSplit:
+def read_dataset(dataset: Any, title: str, request: Request) -> Manifest:
     """A torch data set, read once; its `classes`, if it has them, name its labels."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        raw = _read_items(dataset, 0, title, options)
+        found = _read_items(dataset, 0, title, request)
     else:
         count = len(dataset)
-        raw = _read_items((dataset[index] for index in range(count)), count, title, options)
+        found = _read_items((dataset[index] for index in range(count)), count, title, request)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)
-    if isinstance(classes, list | tuple):
-        raw.labels = labels.renamed(raw.labels, classes) or raw.labels
-    return raw
+    if found.labels and isinstance(classes, list | tuple):
+        return replace(found, labels=labels.renamed(found.labels, classes) or found.labels)
+    return found
 
 
 def _read_items(
-    items: Iterable[Any],
-    count: int,
-    title: str,
-    options: ReadOptions,
-    groups: np.ndarray | None = None,
-) -> RawSplit:
-    note(f"{options.kind.title()}s and labels from Python objects, each read once.")
-    spool, answers, files, are_8_bit, rows, unreadable = Spool(), [], {}, [], [], []
+    items: Iterable[Any], count: int, title: str, request: Request, groups: np.ndarray | None = None
+) -> Manifest:
+    samples, answers, rows, names, missing = _SpooledSamples(), [], [], [], []
+    used: set[str] = set()
     with ProgressBar(f"Reading {title}", count) as bar:
         for index, item in enumerate(items):
             where = f"{title}, {index_name(index)}"
@@ -110,51 +112,47 @@ def _read_items(
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise TorchcapsError(f"{where} is a {type(item).__name__}, not (image, label)")
             image, label = item
-            if isinstance(image, str | os.PathLike):
-                files[index] = str(image)
-                try:
-                    pixels, is_8_bit = input_values(Path(image), where, options.dims, options.shape)
-                except TorchcapsError as error:
-                    unreadable.append(str(error))
-                    continue
-            else:
-                pixels, is_8_bit = input_values(
-                    image, where, options.dims, options.shape, options.channels_last
-                )
-                if not isinstance(image, Image.Image):
-                    mark_used("channels_last")
+            is_file = isinstance(image, str | os.PathLike)
+            try:
+                samples.append(as_sample(Path(image) if is_file else image, where, request))
+            except UnreadableError as error:
+                missing.append(str(error))
+                continue
+            if not is_file and not isinstance(image, Image.Image):
+                used.add("channels_last")
             rows.append(index)
-            spool.append(pixels)
-            are_8_bit.append(is_8_bit)
-            answers.append(label.tolist() if hasattr(label, "tolist") else label)
+            names.append(str(image) if is_file else index_name(index))
+            answers.append(_plain(label))
             bar.advance(1)
     if not answers:
-        raise TorchcapsError(listed(unreadable) or f"{title} has no images")
-
-    def name(index: int) -> str:
-        return files.get(rows[index]) or index_name(rows[index])
-
-    return PictureSplit(
-        title,
-        _labels(answers, title),
-        name,
-        [],
-        pixels=lambda index: (spool[index], are_8_bit[index]),
-        header=lambda index: (spool.shape(index)[1], spool.shape(index)[2], not are_8_bit[index]),
+        damage.report(missing, request.noun, skips=False, any_sound=False)
+        raise TorchcapsError(f"{title} has no {request.noun}s")
+    return Manifest(
+        title=title,
+        inputs=samples,
+        labels=_labels(answers, title),
         groups=None if groups is None else groups[rows],
-        unreadable=unreadable,
-        noun=NOUNS[options.dims],
+        name=names.__getitem__,
+        missing=missing,
+        notes=(f"{request.noun.title()}s and labels from Python objects, each read once.",),
+        used_options=frozenset(used),
     )
 
 
-def read_split(split: Split, data: Data, options: ReadOptions) -> RawSplit:
+def read_split(split: Split, data: Data) -> Manifest:
     """A loaded split, to be given other classes or another preprocessing."""
+    before = data.preprocessing
 
     def chunks() -> Iterator[np.ndarray]:
-        for images, _ in split.batches(rows_per_chunk((0, *data.preprocessing.shape))):
-            yield images.numpy()
+        for inputs, _ in split.batches(rows_per_chunk(before.shape)):
+            yield before.standardise.invert(inputs.numpy()) if before.dims == 1 else inputs.numpy()
 
-    found = labels.Labels(split.labels.numpy(), data.class_names)
-    layout = replace(options, channels_last=False)
-    raw = ArraySplit(data.source, found, split.name, [], chunks, layout, UNIT, data.preprocessing)
-    return replace(raw, draw=split._drawing(), groups=split.groups)
+    return Manifest(
+        title=data.source,
+        inputs=Stack(len(split), chunks, channels_last=False, scale=UNIT),
+        labels=labels.Labels(split.labels.numpy(), data.class_names),
+        groups=split.groups,
+        name=split.name,
+        draw=split._drawing,
+        notes=data.summary,
+    )

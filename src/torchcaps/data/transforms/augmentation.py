@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from torchcaps.data.warping import warp
+from torchcaps.data.transforms.warping import warp
 from torchcaps.devices import to_device
 from torchcaps.errors import TorchcapsError
 

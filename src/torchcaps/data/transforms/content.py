@@ -36,7 +36,7 @@ def framed_ink(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     return frame
 
 
-def is_adrift(grey: np.ndarray) -> bool:
+def is_off_centre(grey: np.ndarray) -> bool:
     """Whether [H,W] in 0..1 shows small, faint or off-centre ink on a plain ground."""
     ink = np.abs(grey - np.median(border(grey)))
     peak = ink.max()

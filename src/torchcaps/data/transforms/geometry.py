@@ -1,39 +1,126 @@
-"""Bringing an image to a model's channels, height and width."""
+"""Bringing a signal, an image or a volume to a model's size.
+
+These steps come last, and what a file said of time and space does not hold for their result.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from torchcaps.data.content import border, framed_ink
-from torchcaps.data.pictures import plain
-from torchcaps.data.pixels import Shape, as_unit, picture_pixels
-from torchcaps.errors import TorchcapsError
+from torchcaps.data.sample import UNIT, Sample, Shape
+from torchcaps.data.transforms.content import border, framed_ink
+from torchcaps.data.transforms.intensity import as_unit, rescale
 
-FITS = ("stretch", "crop", "pad", "content")
-
-
-def fit_image(
-    pixels: np.ndarray, shape: Shape, fit: str, where: object, background: str | None = None
-) -> np.ndarray:
-    """Convert [c,h,w] bytes, or floats in 0..1, to `shape`, keeping their type.
-
-    `content` gives bytes: light ink on black, unless the `background` is light.
-    """
-    channels, height, width = shape
-    if len(pixels) in (2, 4) and channels in (1, 3):
-        pixels = _without_alpha(pixels)
-    if fit == "content":
-        ink = np.rint(255 * framed_ink(as_unit(pixels), height, width)).astype(np.uint8)
-        return np.broadcast_to(255 - ink if background == "light" else ink, shape)
-    if (len(pixels), channels) == (3, 1):
-        pixels = _luma(pixels)
-    if len(pixels) != channels and (len(pixels), channels) != (1, 3):
-        raise TorchcapsError(f"{where} has {len(pixels)} channels, but {channels} are needed")
-    if pixels.shape[1:] != (height, width):
-        pixels = np.stack([_resize(plane, height, width, fit) for plane in pixels])
-    return np.broadcast_to(pixels, shape)
+_DEFAULT_LENGTH = 8192
+_DEFAULT_SIDE = 224
+_DEFAULT_VOXELS = 48**3
 
 
-def resampled(values: np.ndarray, axis: int, size: int, margin: float = 0) -> np.ndarray:
+def default_size(sizes: Counter[Shape], fit: str) -> Shape:
+    """The size of most inputs, or else the median of each side, but one that a CPU trains on."""
+    size, count = sizes.most_common(1)[0]
+    if 2 * count <= sizes.total():
+        size = tuple(map(int, np.median(list(sizes.elements()), axis=0)))
+    if len(size) == 1:
+        return (min(*(max(sizes) if fit == "pad" else size), _DEFAULT_LENGTH),)
+    if len(size) == 2:
+        return tuple(max(1, round(side * min(1, _DEFAULT_SIDE / max(size)))) for side in size)
+    longest = max(size)  # The longest sides give way first, so few slices all stay.
+    while math.prod(min(side, longest) for side in size) > _DEFAULT_VOXELS:
+        longest -= 1
+    return tuple(min(side, longest) for side in size)
+
+
+def _resized(sample: Sample, values: np.ndarray) -> Sample:
+    return Sample(values, name=sample.name, notes=sample.notes, caveats=sample.caveats)
+
+
+@dataclass(frozen=True)
+class ResizeSignal:
+    """Only `stretch` changes the sampling rate."""
+
+    length: int
+    fit: str
+
+    def apply(self, sample: Sample) -> Sample:
+        signal, length = sample.values, self.length
+        if self.fit == "stretch":
+            return _resized(sample, _resampled(signal, 1, length))
+        spare = signal.shape[1] - length
+        if spare < 0:
+            return _resized(sample, np.pad(signal, ((0, 0), (0, -spare))))
+        if spare and self.fit == "pad":
+            sample = sample.with_caveat(f"recordings of more than {length:,} samples are cut short")
+        start = spare // 2 if self.fit == "crop" else 0
+        return _resized(sample, signal[:, start : start + length])
+
+
+@dataclass(frozen=True)
+class ResizeImage:
+    """Bytes stay bytes. `pad` fills with the colour of the border."""
+
+    shape: Shape
+    fit: str
+
+    def apply(self, sample: Sample) -> Sample:
+        pixels, (_, height, width) = sample.values, self.shape
+        if pixels.shape[1:] != (height, width):
+            pixels = np.stack([_resize(plane, height, width, self.fit) for plane in pixels])
+        return _resized(sample, np.broadcast_to(pixels, self.shape))
+
+
+@dataclass(frozen=True)
+class FrameInk:
+    """Finds the ink and frames it as MNIST's digits are: light on black, or dark on white."""
+
+    shape: Shape
+    on_white: bool
+
+    def apply(self, sample: Sample) -> Sample:
+        ink = np.rint(255 * framed_ink(as_unit(sample.values), *self.shape[1:])).astype(np.uint8)
+        return _resized(sample, np.broadcast_to(255 - ink if self.on_white else ink, self.shape))
+
+
+@dataclass(frozen=True)
+class ResizeVolume:
+    """`crop` and `pad` keep the proportions in voxels. The result is bytes if they hold it."""
+
+    size: Shape
+    fit: str
+
+    def apply(self, sample: Sample) -> Sample:
+        volume = sample.values
+        zooms = np.divide(self.size, volume.shape[1:])
+        for axis, side in enumerate(self.size, 1):
+            present = volume.shape[axis]
+            if self.fit == "pad":
+                volume = _resampled(volume, axis, max(1, round(present * zooms.min())))
+            else:
+                margin = max(0, present - side / zooms.max()) / 2 if self.fit == "crop" else 0
+                volume = _resampled(volume, axis, side, margin)
+        if any(spare := np.subtract(self.size, volume.shape[1:]).tolist()):
+            margins = [(each // 2, each - each // 2) for each in spare]
+            volume = np.stack([np.pad(c, margins, constant_values=c.min()) for c in volume])
+        return _resized(sample, rescale(volume[None], UNIT)[0])
+
+
+@dataclass(frozen=True)
+class ResizeLinearly:
+    """Stretches along each axis, and clips nothing."""
+
+    size: Shape
+
+    def apply(self, sample: Sample) -> Sample:
+        values = sample.values
+        for axis, side in enumerate(self.size, 1):
+            values = _resampled(values, axis, side)
+        return _resized(sample, values)
+
+
+def _resampled(values: np.ndarray, axis: int, size: int, margin: float = 0) -> np.ndarray:
     """Float32 values at another `size` along an axis, without a `margin` at either end.
 
     The filter is linear, and widens when it shrinks, so that fast changes do not alias.
@@ -45,19 +132,6 @@ def resampled(values: np.ndarray, axis: int, size: int, margin: float = 0) -> np
     box = (margin, 0, lines.width - margin, lines.height)
     resized = np.array(lines.resize((size, lines.height), Image.Resampling.BILINEAR, box))
     return np.moveaxis(resized.reshape(*moved.shape[:-1], size), -1, axis)
-
-
-def _without_alpha(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype != np.uint8:
-        pixels = np.rint(pixels * 255).astype(np.uint8)
-    return picture_pixels(plain(Image.fromarray(pixels.transpose(1, 2, 0))))[0]
-
-
-def _luma(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype == np.uint8:
-        return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
-    red, green, blue = pixels
-    return (0.299 * red + 0.587 * green + 0.114 * blue).clip(0, 1)[None]
 
 
 def _resize(plane: np.ndarray, height: int, width: int, fit: str) -> np.ndarray:

@@ -1,147 +1,154 @@
-"""Arrays of pixels: which axis holds the channels, and which values are black and white."""
+"""Which values are black and white, or a signal's zero and one.
 
-import math
-import os
-from pathlib import Path
-from typing import Any
+After these steps an image is bytes, or float32 in 0..1; a volume or a signal is float32.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-import torch
-from PIL import Image
 
-from torchcaps.data import limits
-from torchcaps.data.pictures import as_planes, decode, is_beyond_pillow, is_deep, plain
-from torchcaps.data.remarks import decoding
+from torchcaps.data.axes import extremes
+from torchcaps.data.sample import BYTE, UNIT, WORD, Range, Sample
 from torchcaps.errors import TorchcapsError
 
-Shape = tuple[int, ...]  # channels, then one, two or three axes
-Range = tuple[float, float]
-
-UNIT: Range = (0.0, 1.0)
-BYTE: Range = (0.0, 255.0)
-WORD: Range = (0.0, 65535.0)
 _OVERSHOOT = 0.1  # cubic resampling leaves floats a little outside their range
+_HOUNSFIELD: Range = (-1000.0, 1000.0)  # air to dense bone
+_KNEE = 0.75  # where a scan's 99.5th percentile lands
 
 
-def as_array(values: Any, where: object) -> np.ndarray:
-    """A tensor, a list or an array as an array, not copied if that can be avoided."""
-    if isinstance(values, torch.Tensor):
-        tensor = values.detach().cpu()
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    try:
-        return np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise TorchcapsError(f"{where} cannot be made into an array: {error}") from error
+@dataclass(frozen=True)
+class ScaleImage:
+    """Brings an image to 0..1, by the scale that it states or else by that of training."""
 
+    pixel_range: Range
 
-def check_numeric(dtype: np.dtype, where: object) -> None:
-    """Refuse pixels that are not real numbers."""
-    if dtype.kind not in "buif":
-        raise TorchcapsError(f"{where}: pixels must be numbers, but their type is {dtype}")
+    @classmethod
+    def fit(cls, seen: Range) -> Self:
+        """The usual scale that holds these extremes of the training pixels, else themselves."""
+        low, high = seen
+        scales = [UNIT, (-1.0, 1.0)]
+        if low < -_OVERSHOOT * high or low == high < 0:
+            own = (low, high) if low < high else (low, 0.0)
+        else:
+            own, scales = (0.0, high), [*scales, BYTE, (0.0, 1023.0), (0.0, 4095.0), WORD]
+        return cls(next((scale for scale in scales if _within(seen, scale)), own))
 
-
-def channels_first(
-    batch: np.ndarray, where: object, expected: Shape | None = None, last: bool | None = None
-) -> np.ndarray:
-    """View [N,P], [N,H,W], [N,C,H,W] or [N,H,W,C] as [N,C,H,W]."""
-    shape = batch.shape[1:]
-    if len(shape) == 1:
-        return _unflatten(batch, where, expected, last)
-    if len(shape) == 2:
-        return batch[:, None]
-    if len(shape) != 3:
-        raise TorchcapsError(
-            f"{where}: an image needs 2 or 3 dimensions, but has shape {shape}; "
-            "volumes are read with --dims 3 (dims=3)"
+    def apply(self, sample: Sample) -> Sample:
+        pixels = sample.values
+        scale = sample.scale or self.scale_of(
+            extremes(pixels, sample.name), pixels.dtype, sample.name
         )
-    if last is None:
-        last = _has_channels_last(shape, where, expected)
-    return batch.transpose(0, 3, 1, 2) if last else batch
+        return replace(sample, values=rescale(pixels[None], scale)[0], scale=None)
 
+    def scale_of(self, seen: Range, dtype: np.dtype, where: object, *, alone: bool = True) -> Range:
+        """The scale of some pixels.
 
-def _has_channels_last(shape: tuple[int, ...], where: object, expected: Shape | None) -> bool:
-    first, middle, last = shape
-    clues = [
-        (shape == expected, (last, first, middle) == expected),
-        (first <= 4, last <= 4),
-        (middle == last, first == middle),
-        (2 * first <= last, 2 * last <= first),
-        (first in (1, 3), last in (1, 3)),
-    ]
-    for says_first, says_last in clues:
-        if says_first != says_last:
-            return says_last
-    raise TorchcapsError(
-        f"{where}: images of shape {shape} could have their channels first or last; "
-        "say which with channels_last, or if they are volumes, give --dims 3 (dims=3)"
-    )
-
-
-def image_sides(size: int, where: object, expected: Shape | None) -> tuple[int, int]:
-    """The height and width of an image whose values fill a row."""
-    side, colour_side = math.isqrt(size), math.isqrt(size // 3)
-    if expected and size in (math.prod(expected), math.prod(expected[1:])):
-        height, width = expected[1:]
-    elif side**2 == size:
-        height = width = side
-    elif 3 * colour_side**2 == size:
-        height = width = colour_side
-    else:
+        The usual scales stand in for each other. An unusual one, such as −1..1, is applied as it
+        is. One image `alone` may be nearly black where a whole set would not be.
+        """
+        trained = self.pixel_range
+        if dtype.kind == "b":
+            return UNIT
+        if trained in (UNIT, BYTE, WORD):
+            if _within(seen, UNIT) and not (alone and dtype.kind in "ui"):
+                return UNIT
+            if trained == WORD and (dtype == np.uint8 or (not alone and _within(seen, BYTE))):
+                return BYTE
+            for scale in (trained, BYTE, WORD) if dtype.kind in "ui" else (trained, BYTE):
+                if _within(seen, scale) and (seen[0] >= 0 or _within(seen, (0.0, seen[1]))):
+                    return scale
+        else:
+            span = trained[1] - trained[0]
+            if dtype == np.uint8 and (span > 255 or seen[1] > trained[1] + span):
+                return BYTE
+            # Other images often exceed the training extremes, but not by this much.
+            if _within(seen, (trained[0] - span, trained[1] + span)):
+                return trained
         raise TorchcapsError(
-            f"{where}: rows of {size} pixels are not square images; give their height and width "
-            "with image_size, or remove any column that is neither a pixel nor the label; "
-            "if they are signals, give --dims 1 (dims=1)"
+            f"{where} has pixels from {seen[0]:g} to {seen[1]:g}, "
+            f"but training pixels run from {trained[0]:g} to {trained[1]:g}"
         )
-    return height, width
 
 
-def _unflatten(
-    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
-) -> np.ndarray:
-    count, size = batch.shape
-    height, width = image_sides(size, where, expected)
-    channels = size // (height * width)
-    if channels > 1 and last is None:
-        raise TorchcapsError(
-            f"{where}: rows of {size} values could hold {channels} channels of {height}×{width} "
-            "one after another, or pixel by pixel; say which with channels_last, "
-            "or if they are signals, give --dims 1 (dims=1)"
-        )
-    if last:
-        return batch.reshape(count, height, width, channels).transpose(0, 3, 1, 2)
-    return batch.reshape(count, channels, height, width)
+@dataclass(frozen=True)
+class ScaleVolume:
+    """Brings a volume to 0..1 by the set's scale or, where that is None, by its own."""
+
+    pixel_range: Range | None
+
+    @classmethod
+    def fit(cls, seen: Sequence[Range], are_bytes: bool) -> Self:
+        """The scale that volumes with these extremes share; None if, as in MRI, they do not."""
+        lows, highs = np.transpose(seen)
+        if lows.min() >= 0 and highs.max() <= 1:
+            return cls(UNIT)
+        if are_bytes:
+            return cls(BYTE)
+        # CT has air at -1000, and often a fill outside the scanner's circle, down to -3024.
+        return cls(_HOUNSFIELD if np.mean((lows > -4000) & (lows < -800)) > 0.5 else None)
+
+    def apply(self, sample: Sample) -> Sample:
+        volume, scale = sample.values, sample.scale or self.pixel_range
+        if scale is None:
+            return replace(sample, values=np.stack([_by_own_scale(each) for each in volume]))
+        low, high = extremes(volume, sample.name)
+        if scale in (UNIT, BYTE):  # which stand in for each other, as in images
+            if volume.dtype == np.uint8 and high > 1:
+                scale = BYTE
+            elif volume.dtype.kind in "bf" and low >= 0 and high <= 1:
+                scale = UNIT
+        unit = volume.astype(np.float32)
+        unit -= scale[0]
+        unit /= scale[1] - scale[0]
+        span = (high - low) / (scale[1] - scale[0])
+        is_outside = low >= scale[1] or high <= scale[0] or (scale in (UNIT, BYTE) and span > 2)
+        if span and (span < 0.01 or is_outside):
+            ends = f"{scale[0]:g} to {scale[1]:g}"
+            sample = sample.with_caveat(f"the intensities hardly fit the scale of {ends}")
+        return replace(sample, values=unit.clip(0, 1, out=unit), scale=None)
 
 
-def image_pixels(
-    image: Any, where: object, expected: Shape | None = None, last: bool | None = None
-) -> tuple[np.ndarray, bool]:
-    """One image as [C,H,W], and whether it is an 8-bit picture, whose scale is beyond doubt."""
-    if isinstance(image, Image.Image) and is_beyond_pillow(image):
-        image = Path(os.fsdecode(image.filename))  # type: ignore[attr-defined]
-    if isinstance(image, os.PathLike):
-        pixels = decode(Path(image))
-        return pixels, pixels.dtype == np.uint8
-    if isinstance(image, Image.Image):
-        limits.check_pixels(where, (image.height, image.width))
-        with decoding(where):
-            return picture_pixels(plain(image))
-    array = as_array(image, where)
-    check_numeric(array.dtype, where)
-    limits.check_pixels(where, array.shape or (1,))
-    return channels_first(array[None], where, expected, last)[0], False
+@dataclass(frozen=True)
+class Standardise:
+    """Subtracts a number from each channel and divides by another. Nothing is clipped."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    @classmethod
+    def fit(cls, signals: Iterable[np.ndarray]) -> Self:
+        """Each channel's mean and deviation over all samples; 1 for a constant one's."""
+        count, origin, sums = 0, None, np.float64(0)
+        for signal in signals:
+            if origin is None:  # sums from here keep their precision under a large offset
+                origin = signal[:, :1].astype(np.float64)
+            moved = signal - origin
+            count, sums = count + signal.shape[1], sums + np.stack([moved, moved**2]).sum(axis=2)
+        assert origin is not None
+        first, second = np.divide(sums, count)
+        deviation = np.sqrt((second - first**2).clip(0))
+        deviation[deviation == 0] = 1
+        return cls(tuple((origin[:, 0] + first).tolist()), tuple(deviation.tolist()))
+
+    def apply(self, sample: Sample) -> Sample:
+        moved = (sample.values.T.astype(np.float64) - self.mean) / self.deviation
+        return replace(sample, values=moved.T.astype(np.float32), units=())
+
+    def invert(self, values: np.ndarray) -> np.ndarray:
+        """Signals [...,C,L] in their own units again."""
+        return values * np.array(self.deviation)[:, None] + np.array(self.mean)[:, None]
 
 
-def picture_pixels(picture: Image.Image) -> tuple[np.ndarray, bool]:
-    """`image_pixels` for a picture that is already upright and opaque."""
-    return as_planes(picture), not is_deep(picture)
+@dataclass(frozen=True)
+class Negate:
+    """Light and dark change places, and a signal is mirrored about its mean."""
 
-
-def extremes(pixels: np.ndarray, where: object) -> Range:
-    """The least and the greatest value, which must be finite."""
-    low, high = float(pixels.min()), float(pixels.max())
-    if not math.isfinite(high - low):
-        raise TorchcapsError(f"{where} has a pixel that is NaN or infinite")
-    return low, high
+    def apply(self, sample: Sample) -> Sample:
+        values = sample.values
+        white = 255 if values.dtype == np.uint8 else 1
+        return replace(sample, values=-values if values.ndim == 2 else white - values)
 
 
 def _within(seen: Range, scale: Range) -> bool:
@@ -149,45 +156,16 @@ def _within(seen: Range, scale: Range) -> bool:
     return scale[0] - slack <= seen[0] and seen[1] <= scale[1] + slack
 
 
-def range_for_training(seen: Range) -> Range:
-    """The scale of training pixels: the usual one that holds them, else their own extremes."""
-    for scale in (UNIT, (-1.0, 1.0)):
-        if _within(seen, scale):
-            return scale
-    low, high = seen
-    if low < -_OVERSHOOT * high or low == high < 0:
-        return (low, high) if low < high else (low, 0.0)
-    scales = (BYTE, (0.0, 1023.0), (0.0, 4095.0), WORD)
-    return next((scale for scale in scales if _within(seen, scale)), (0.0, high))
-
-
-def range_for(seen: Range, dtype: np.dtype, trained: Range, where: object, *, alone: bool) -> Range:
-    """The scale of some pixels, given that of the training pixels.
-
-    The usual scales stand in for each other. An unusual one, such as −1..1, is applied as it is.
-    `alone` marks a single image, which may be nearly black where a whole set would not be.
-    """
-    if dtype.kind == "b":
-        return UNIT
-    if trained in (UNIT, BYTE, WORD):
-        if _within(seen, UNIT) and not (alone and dtype.kind in "ui"):
-            return UNIT
-        if trained == WORD and (dtype == np.uint8 or (not alone and _within(seen, BYTE))):
-            return BYTE
-        for scale in (trained, BYTE, WORD) if dtype.kind in "ui" else (trained, BYTE):
-            if _within(seen, scale) and (seen[0] >= 0 or _within(seen, (0.0, seen[1]))):
-                return scale
-    else:
-        span = trained[1] - trained[0]
-        if dtype == np.uint8 and (span > 255 or seen[1] > trained[1] + span):
-            return BYTE
-        # Extremes measured on training images are often exceeded by others, but not by this much.
-        if _within(seen, (trained[0] - span, trained[1] + span)):
-            return trained
-    raise TorchcapsError(
-        f"{where} has pixels from {seen[0]:g} to {seen[1]:g}, "
-        f"but training pixels run from {trained[0]:g} to {trained[1]:g}"
-    )
+def _by_own_scale(channel: np.ndarray) -> np.ndarray:
+    """Linear up to the 99.5th percentile. Brighter voxels, maybe a lesion, are only compressed."""
+    unit = channel.astype(np.float32)
+    unit -= unit.min()
+    unit /= float(np.quantile(unit, 0.995)) or float(unit.max()) or 1
+    bright = unit > 1
+    excess = (unit[bright] - 1) * (_KNEE / (1 - _KNEE))
+    unit *= _KNEE
+    unit[bright] = 1 - (1 - _KNEE) / (1 + excess)
+    return unit
 
 
 def rescale(batch: np.ndarray, scale: Range) -> np.ndarray:

@@ -1,0 +1,75 @@
+"""Files that cannot be read: all named at once, or left out."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torchcaps.data.decoding import Decoder
+from torchcaps.data.io.formats import UnreadableError
+from torchcaps.data.manifest import Manifest, Stack
+from torchcaps.errors import TorchcapsError
+from torchcaps.messages import warn
+from torchcaps.progress import ProgressBar
+
+_MAX_LISTED = 20
+
+
+def _failures(manifest: Manifest, decoder: Decoder) -> dict[int, str]:
+    """Why each file that fails cannot be decoded."""
+    failures: dict[int, str] = {}
+    if manifest.files and not isinstance(manifest.inputs, Stack):
+        with ProgressBar(f"Checking {manifest.title}", len(manifest)) as bar:
+            for index, file in enumerate(manifest.inputs):
+                try:
+                    decoder.sample(file)
+                except UnreadableError as error:
+                    failures[index] = str(error)
+                bar.advance(1)
+    return failures
+
+
+def report(causes: Sequence[str], noun: str, *, skips: bool, any_sound: bool = True) -> None:
+    """Name the inputs that cannot be read, if there are any: in a warning if they are skipped."""
+    if not causes:
+        return
+    count = f"1 {noun}" if len(causes) == 1 else f"{len(causes):,} {noun}s"
+    more = f"; and {len(causes) - _MAX_LISTED:,} more" if len(causes) > _MAX_LISTED else ""
+    listed = "; ".join(causes[:_MAX_LISTED]) + more
+    if not any_sound:
+        raise TorchcapsError(f"nothing can be read: {listed}")
+    if not skips:
+        advice = "--skip-damaged goes on without them"
+        raise TorchcapsError(f"{count} cannot be read ({advice}): {listed}")
+    warn(f"skipped {count} that cannot be read: {listed}")
+
+
+def without_damaged(manifests: Iterable[Manifest], decoder: Decoder) -> list[Manifest]:
+    """The manifests with only their sound files; one warning names the others."""
+    sound: list[Manifest] = []
+    causes: list[str] = []
+    for manifest in manifests:
+        failures = _failures(manifest, decoder)
+        own = [*manifest.missing, *failures.values()]
+        rows = [index for index in range(len(manifest)) if index not in failures]
+        if not rows:
+            report(own, decoder.request.noun, skips=True, any_sound=False)
+        sound.append(manifest.subset(rows) if failures else manifest)
+        causes += own
+    report(causes, decoder.request.noun, skips=True)
+    return sound
+
+
+@contextmanager
+def naming_damaged(manifests: Sequence[Manifest], decoder: Decoder) -> Iterator[None]:
+    """Around decoding: only once a file has failed are all the others checked."""
+
+    def refuse() -> None:
+        causes = [c for m in manifests for c in (*m.missing, *_failures(m, decoder).values())]
+        report(causes, decoder.request.noun, skips=False)
+
+    if not decoder.request.skip_damaged and any(each.missing for each in manifests):
+        refuse()
+    try:
+        yield
+    except UnreadableError:
+        refuse()
+        raise

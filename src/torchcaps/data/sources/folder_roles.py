@@ -1,0 +1,111 @@
+"""Whether the folders in a folder are splits or classes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchcaps.data.io.formats import has_input_suffix
+from torchcaps.data.labels import clean_name
+from torchcaps.data.listing import Listing, split_mentioned, split_named, words
+from torchcaps.data.request import Request
+from torchcaps.data.sources import idx, npz, tables
+from torchcaps.messages import format_list, warn
+
+# Words that name a container or a further split, and hardly a class.
+_GENERIC = {
+    *("image", "images", "img", "imgs", "pictures", "photos", "files", "data", "dataset", "set"),
+    *("unknown", "unlabeled", "unlabelled", "extra", "dev", "eval", "evaluation", "holdout"),
+    *("pred", "predict", "prediction"),
+}
+_MAX_DEPTH = 4
+
+
+def _named_like_splits(listing: Listing) -> list[Listing]:
+    return [f for f in listing.folders if split_mentioned(f.name) and not idx.is_idx(f.path)]
+
+
+def labelled_splits(listing: Listing, request: Request) -> list[Listing]:
+    """The folders that mention a split, and hold more than unlabelled inputs."""
+    return [folder for folder in _named_like_splits(listing) if not is_flat(folder, request)]
+
+
+def has_flat_classes(listing: Listing, request: Request) -> bool:
+    """Whether two or more folders hold inputs and nothing else, and not all are splits."""
+    named = _named_like_splits(listing)
+    others = [folder for folder in listing.folders if folder not in named]
+    are_splits = all(split_named(folder.name) for folder in listing.folders)
+    return not are_splits and sum(is_flat(folder, request) for folder in others[:4] + named) >= 2
+
+
+def is_flat(folder: Listing, request: Request) -> bool:
+    """Whether inputs lie directly in a folder, and nothing that could label them."""
+    inner, files, split = folder.folders, folder.files, split_mentioned(folder.name)
+    if split and len(inner) == 1 and _only_wraps(folder, request):
+        has_inputs = is_flat(inner[0], request)
+    else:
+        has_inputs = any(has_input_suffix(file.name, request.dims) for file in files)
+        has_inputs = has_inputs and not (split and _holds_a_set(files, request))
+    if not has_inputs:
+        return False
+    lists = [t for t in tables.tables_among(files, request) if tables.lists_files(t, request)]
+    if any(split != "test" or tables.has_labels(path, request) for path in lists):
+        return False
+    return len(inner) < 2 or not split
+
+
+def _holds_a_set(files: Sequence[Path], request: Request) -> bool:
+    """Whether files that could each be one input are rather x.npy and y.npy, or one table."""
+    if request.dims == 2:
+        return False
+    return any(map(npz.is_label_array, files)) or sum(map(tables.is_table, files)) == 1
+
+
+def _only_wraps(folder: Listing, request: Request) -> bool:
+    """Whether a split's only folder is no class: `test/test`, or Tiny ImageNet's `test/images`."""
+    (inner,) = folder.folders
+    if inner.name == folder.name:
+        return bool(split_named(folder.name))
+    if split_mentioned(folder.name) == "train" or _own_words(inner):
+        return False
+    beside = folder.parent.folders if folder.parent else []
+    training = [each.path for each in beside if split_mentioned(each.name) == "train"]
+    is_class = clean_name(inner.name) in (request.class_names or ())
+    return not is_class and not any((path / inner.name).is_dir() for path in training)
+
+
+def _own_words(folder: Listing) -> tuple[str, ...]:
+    """What is left of a folder's name without the words for splits and containers."""
+    return tuple(w for w in words(folder.name) if not split_named(w) and w not in _GENERIC)
+
+
+def _input_depth(folder: Listing, dims: int, limit: int = _MAX_DEPTH) -> int | None:
+    """How many folders down the first input lies."""
+    if any(has_input_suffix(file.name, dims) for file in folder.files):
+        return 0
+    depths = (_input_depth(one, dims, limit - 1) for one in (folder.folders[:8] if limit else ()))
+    return next((depth + 1 for depth in depths if depth is not None), None)
+
+
+def are_classes(nested: Sequence[Listing], inner: Sequence[Listing], request: Request) -> bool:
+    """Whether folders that mention a split and have subfolders are classes, as `freight train` is.
+
+    They are splits if their names differ only in the split, or if no likely class lies beside them.
+    """
+    kinds = {(split_mentioned(folder.name), _own_words(folder)) for folder in nested}
+    if len({own for _, own in kinds}) < len(kinds):
+        return False
+    if all(clean_name(folder.name) in (request.class_names or ()) for folder in inner):
+        return True
+    if any(_input_depth(folder, request.dims) is None for folder in nested):
+        return False
+    peers = [f for f in inner if not split_mentioned(f.name) and not _GENERIC & {*words(f.name)}]
+    depths = [depth for f in peers[:8] if (depth := _input_depth(f, request.dims)) is not None]
+    plain = [folder.name for folder in nested if not _own_words(folder)]
+    if not plain or request.group_folders:
+        return bool(depths) and (not plain or _input_depth(nested[0], request.dims) == 1)
+    if sum(depth > 0 for depth in depths) < 2:
+        return False
+    warn(
+        f"{nested[0].parent}: {format_list(plain)} is taken for a class, like the folders beside "
+        "it; if it is a split, name that folder itself"
+    )
+    return True

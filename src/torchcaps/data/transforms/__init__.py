@@ -1,0 +1,1 @@
+"""The steps of preprocessing, each from a `Sample` to a `Sample`; and random augmentation."""

@@ -1,0 +1,91 @@
+"""Channels: their number, their names, colour and transparency."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from torchcaps.data.sample import Sample
+from torchcaps.errors import TorchcapsError
+from torchcaps.messages import format_list
+
+_TINT = 8  # levels by which lossy formats may colour a grey picture
+
+
+@dataclass(frozen=True)
+class MatchChannels:
+    """Refuses a signal or a volume with other channels than those of training."""
+
+    count: int
+    names: tuple[str, ...] = ()
+
+    def apply(self, sample: Sample) -> Sample:
+        found, names = len(sample.values), sample.channel_names
+        if found != self.count:
+            raise TorchcapsError(f"{sample.name} has {found} channels, but {self.count} are needed")
+        if not (names and self.names) or names == self.names:
+            return sample
+        expected = format_list(self.names, 12)
+        if any(
+            one != due and one in self.names for one, due in zip(names, self.names, strict=True)
+        ):
+            raise TorchcapsError(
+                f"{sample.name} has its channels in the order {format_list(names, 12)}, "
+                f"but earlier recordings have {expected}"
+            )
+        return sample.with_caveat(f"channels under other headings are taken for {expected}")
+
+
+@dataclass(frozen=True)
+class MatchColours:
+    """Makes an image opaque, and grey for a grey model. Resizing repeats grey for a colour one.
+
+    Attributes:
+        keeps_colour: Whether colour stays in any case, for a later step that finds ink by it.
+    """
+
+    count: int
+    keeps_colour: bool = False
+
+    def apply(self, sample: Sample) -> Sample:
+        pixels = sample.values
+        if len(pixels) in (2, 4) and self.count in (1, 3):
+            pixels = opaque(
+                pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype("u1")
+            )
+        if not self.keeps_colour:
+            if (len(pixels), self.count) == (3, 1):
+                pixels = _luma(pixels)
+            if (len(pixels), self.count) != (1, 3):
+                MatchChannels(self.count).apply(replace(sample, values=pixels))
+        return replace(sample, values=pixels)
+
+
+def has_colour(pixels: np.ndarray) -> bool:
+    """Whether an 8-bit picture [C,H,W] is more than grey, however it was saved."""
+    return len(pixels) > 1 and bool((pixels.max(axis=0) - pixels.min(axis=0)).max() > _TINT)
+
+
+def opaque(pixels: np.ndarray) -> np.ndarray:
+    """[C,H,W] of 8 or 16 bits without its last band, if that is transparency.
+
+    A light drawing is put on black and a dark one on white, so that neither vanishes.
+    """
+    if len(pixels) not in (2, 4):
+        return pixels
+    if pixels.dtype != np.uint8:
+        colours, alpha = pixels[:-1], pixels[-1] / 65535
+        level = 0 if (colours.mean(axis=0) * alpha).sum() > 32767 * alpha.sum() else 65535
+        return np.rint(colours * alpha + level * (1 - alpha)).astype(np.uint16)
+    image = Image.fromarray(pixels.transpose(1, 2, 0)).convert("RGBA")
+    grey = np.asarray(image.convert("L"), np.uint16)
+    is_light = (grey * pixels[-1]).sum() > 127 * int(pixels[-1].sum())
+    backdrop = Image.new("RGBA", image.size, "black" if is_light else "white")
+    return np.asarray(Image.alpha_composite(backdrop, image)).transpose(2, 0, 1)[: len(pixels) - 1]
+
+
+def _luma(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
+    red, green, blue = pixels
+    return (0.299 * red + 0.587 * green + 0.114 * blue).clip(0, 1)[None]
