@@ -135,9 +135,9 @@ def test_damaged_files_are_all_named_or_skipped(tmp_path):
         save_picture(tmp_path / f"{name}.png", noise(1)[0])
     for name in "bc":
         (tmp_path / f"{name}.png").write_bytes(b"no picture")
-    with pytest.raises(TorchcapsError, match=r"2 pictures cannot be read.*b\.png.*c\.png"):
+    with pytest.raises(TorchcapsError, match=r"2 images cannot be read.*b\.png.*c\.png"):
         stacked(tmp_path, DIGITS)
-    with pytest.warns(TorchcapsWarning, match="skipped 2 pictures"):
+    with pytest.warns(TorchcapsWarning, match="skipped 2 images"):
         names = [item.path.name for item in Inputs(tmp_path, DIGITS, skip_damaged=True)]
     assert names == ["a.png", "d.png"]
     with pytest.raises(TorchcapsError, match="nothing can be read"):

@@ -158,7 +158,7 @@ def test_a_path_wins_over_a_name(tmp_path, monkeypatch):
         ("", {}, "neither a path"),
         (IMAGES, {}, "need their labels"),
         (3, {}, "not int"),
-        ((IMAGES, [0, 1]), {}, "4 images but 2 labels"),
+        ((IMAGES, [0, 1]), {}, "4 inputs but 2 labels"),
         ((IMAGES[:0], []), {}, "no images"),
         ((IMAGES, [0, 1, 0.5, 1]), {}, "index 2.*'0.5'"),
         ((IMAGES, ["a", "b", np.nan, "a"]), {}, "index 2.*'nan'"),

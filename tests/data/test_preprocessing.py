@@ -14,7 +14,9 @@ SAVED = {
     "shape": [3, 4, 6],
     "fit": "pad",
     "pixel_range": [-1.0, 1.0],
+    "pixel_type": None,
     "background": "light",
+    "clip": True,
 }
 
 

@@ -63,7 +63,7 @@ def test_a_cut_cache_is_made_again(tmp_path, own_cache):
 )
 def test_an_interrupted_cache_leaves_nothing(tmp_path, own_cache, monkeypatch, failure, seen):
     def converted(self, manifest, settings):
-        yield IMAGES[:3, None]
+        yield 0, IMAGES[:3, None]
         raise failure
 
     monkeypatch.setattr(Decoder, "converted", converted)

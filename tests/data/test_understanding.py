@@ -41,11 +41,11 @@ def test_a_table_of_ids_beside_folders(tmp_path):
     data = load_data(tmp_path, label_column="dx")
     assert label_names(data) == list("xyxy")
     assert data.summary == (
-        "metadata.csv: pictures from 'image_id', labels from 'dx'.",
+        "metadata.csv: images from 'image_id', labels from 'dx'.",
         "metadata.csv: columns not used: 'age'.",
     )
     data = only_warning("'part_1', 'part_2' are read.*'metadata.csv'.*label_column", tmp_path)
-    assert data.summary == ("Pictures, labelled by the names of their folders.",)
+    assert data.summary == ("Images, labelled by the names of their folders.",)
     with pytest.raises(TorchcapsError, match="no single column 'dz'; it has 'image_id'"):
         load_data(tmp_path, label_column="dz")
 
@@ -216,7 +216,7 @@ def test_damaged_pictures_are_named_together_or_skipped(tmp_path):
     for index, size in ((0, 60), (3, 0), (4, 9)):
         path = tmp_path / paths[index] / f"{index}.png"
         path.write_bytes(path.read_bytes()[:size])
-    named = r"3 pictures.*0\.png.*3\.png.*4\.png"
+    named = r"3 images.*0\.png.*3\.png.*4\.png"
     with pytest.raises(TorchcapsError, match=named):
         load_data(tmp_path)
     data = only_warning(named, tmp_path, skip_damaged=True)
@@ -229,9 +229,9 @@ def test_missing_pictures_are_named_together_or_skipped(tmp_path):
     (tmp_path / "p" / "0.png").unlink()
     (tmp_path / "p" / "2.png").write_text("damaged")
     for source in (path, ([tmp_path / "p" / f"{n}.png" for n in range(4)], list("aabb"))):
-        with pytest.raises(TorchcapsError, match=r"2 pictures.*0\.png.*2\.png"):
+        with pytest.raises(TorchcapsError, match=r"2 images.*0\.png.*2\.png"):
             load_data(source)
-        data = only_warning("skipped 2 pictures", source, skip_damaged=True)
+        data = only_warning("skipped 2 images", source, skip_damaged=True)
         assert (
             label_names(data) == ["a", "b"] and (as_bytes(data.train)[:, 0] == IMAGES[1::2]).all()
         )

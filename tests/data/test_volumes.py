@@ -91,7 +91,7 @@ def test_a_huge_volume_is_refused_by_its_header(tmp_path):
 def test_other_axes_are_refused_with_the_shape_and_the_flag(tmp_path):
     with pytest.raises(TorchcapsError, match=r"shape \(7, 6, 5\), is read as a volume .*--dims 3"):
         load_data(write_volumes(tmp_path / "scans", VOLUMES))
-    with pytest.raises(TorchcapsError, match=r"shape \(8, 8\), is read as a picture .*--dims 2"):
+    with pytest.raises(TorchcapsError, match=r"shape \(8, 8\), is read as an image .*--dims 2"):
         load_data(write_class_folders(tmp_path / "pictures", noise(4), LABELS), dims=3)
     with pytest.raises(TorchcapsError, match=r"shape \(1, 5, 6, 7\).*--dims 3"):
         load_data((VOLUMES[:, None], list(LABELS)))

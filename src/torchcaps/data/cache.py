@@ -57,16 +57,15 @@ class Store:
 
     def _batches(self, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
         """Each batch, after the index of its first case."""
-        manifest, start = self.manifest, 0
+        manifest, end = self.manifest, 0
         with ProgressBar(f"Reading {manifest.title}", len(manifest)) as bar:
-            for batch in self.decoder.converted(manifest, self.settings):
+            for start, batch in self.decoder.converted(manifest, self.settings):
                 if dtype == np.uint8 and batch.dtype != np.uint8:
                     raise _NeedsFloatsError
-                if start + len(batch) <= len(manifest):
+                if (end := start + len(batch)) <= len(manifest):
                     yield start, batch if batch.dtype == dtype else as_unit(batch)
-                start += len(batch)
                 bar.advance(len(batch))
-        if start != len(manifest):
+        if end != len(manifest):
             raise TorchcapsError(f"{manifest.title} changed while it was being read")
 
     def _stored_as(self, dtype: np.dtype, path: Path | None) -> np.ndarray | Spool:

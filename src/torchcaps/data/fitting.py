@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from torchcaps.data.decoding import Decoder
 from torchcaps.data.io.formats import read_size
 from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.data.request import Request
 from torchcaps.data.sample import BYTE, UNIT, Range, Sample, Shape
 from torchcaps.data.transforms.colour import has_colour
 from torchcaps.data.transforms.content import border
-from torchcaps.data.transforms.geometry import default_size
-from torchcaps.data.transforms.intensity import ScaleImage, ScaleVolume, Standardise
+from torchcaps.data.transforms.geometry import DEFAULT_SIDE, default_size
+from torchcaps.data.transforms.intensity import ScaleImage, ScaleVolume, Standardise, pixel_type
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import NOUNS, notice, warn
 from torchcaps.progress import ProgressBar
@@ -34,21 +35,30 @@ class Fitted(NamedTuple):
     has_raw_values: bool = True
 
 
-class _Survey(NamedTuple):
-    """Of some images. Their extremes are `seen` unless some of them state their scale."""
+@dataclass
+class _Survey:
+    """Of some images. `seen` and `types` are of those that state no scale."""
 
-    channels: int
-    sizes: Counter[Shape]
-    seen: Range | None
-    has_raw_values: bool
-    notes: list[str]
+    channels: int = 1
+    sizes: Counter[Shape] = field(default_factory=Counter)
+    seen: list[float] = field(default_factory=list)
+    types: set[str] = field(default_factory=set)
+    any_stated: bool = False
+
+    def add(self, sample: Sample) -> None:
+        if sample.scale != BYTE or has_colour(sample.values):
+            self.channels = max(self.channels, len(sample.values))
+        if sample.scale is None:
+            self.seen += extremes(sample.values, sample.name)
+            self.types.add(pixel_type(sample.values.dtype))
+        self.any_stated |= sample.scale is not None
 
 
 def fit_preprocessing(
     manifest: Manifest,
     decoder: Decoder,
     size: Shape | None = None,
-    fit: str = "stretch",
+    fit: Any = "stretch",
     scale: Range | None = None,
 ) -> Fitted:
     """What suits these inputs, where `size`, `fit` and `scale` leave a choice."""
@@ -63,9 +73,10 @@ def fit_preprocessing(
     if set(sizes) != {size}:
         ends = (np.min(list(sizes), axis=0), np.max(list(sizes), axis=0))
         span = " to ".join(dict.fromkeys("×".join(map(str, end)) for end in ends))
-        fitted.notes.append(
+        fitted.notes.insert(
+            0,
             f"{NOUNS[dims].title()}s of {span}{' samples' * (dims == 1)} are {_FITTED[fit]} to "
-            f"{'×'.join(map(str, size))}; image_size and fit change that."
+            f"{'×'.join(map(str, size))}; image_size and fit change that.",
         )
     shape = (fitted.preprocessing.shape[0], *size)
     return fitted._replace(preprocessing=replace(fitted.preprocessing, shape=shape, fit=fit))
@@ -122,78 +133,87 @@ def _for_volumes(samples: Iterator[Sample], scale: Range | None) -> Fitted:
 
 
 def _for_images(
-    manifest: Manifest, decoder: Decoder, size: Shape | None, fit: str, scale: Range | None
+    manifest: Manifest, decoder: Decoder, size: Shape | None, fit: Any, scale: Range | None
 ) -> Fitted:
-    if isinstance(manifest.inputs, Stack):
-        survey = _survey_stack(manifest.inputs, manifest, decoder)
+    inputs, notes = manifest.inputs, []
+    if isinstance(inputs, Stack):
+        survey = _survey_stack(inputs, manifest, decoder)
+        notes = [] if inputs.scale else _other_reading(inputs, survey, decoder.request)
     else:
-        survey = _survey_pictures(manifest.inputs, manifest.title, decoder, all_read=bool(scale))
+        survey = _survey_pictures(inputs, manifest.title, decoder, all_read=bool(scale))
     if size is None:
-        size = default_size(survey.sizes, fit)
-        if max(usual := survey.sizes.most_common(1)[0][0]) > max(size):
-            notice(
-                "Images of %d×%d are shrunk to %d×%d; image_size sets another size.", *usual, *size
-            )
-    if scale is None and (seen := survey.seen):
-        scale = ScaleImage.fit(seen).pixel_range
+        size, usual = default_size(survey.sizes, fit), survey.sizes.most_common(1)[0][0]
+        if max(usual) > max(size) == DEFAULT_SIDE:
+            message = "Images of %d×%d are shrunk to %d×%d; image_size sets another size."
+            notice(message, *usual, *size)
+    if scale is None and not survey.any_stated:
+        scale = ScaleImage.fit((min(survey.seen), brightest := max(survey.seen))).pixel_range
         if scale not in (UNIT, BYTE):
             notice("Pixels are scaled from %g..%g to 0..1; pixel_range sets another range.", *scale)
-        if 0 < seen[1] < scale[1] / 8:
+        if 0 < brightest < scale[1] / 8:
             warn(
-                f"{manifest.title}: the brightest pixel is {seen[1]:g} of {scale[1]:g}, so the "
+                f"{manifest.title}: the brightest pixel is {brightest:g} of {scale[1]:g}, so the "
                 "images are nearly black; if they use another scale, give it as pixel_range"
             )
-    found = Preprocessing((survey.channels, *size), fit=fit, pixel_range=scale or BYTE)
-    return Fitted(found, survey.notes, survey.has_raw_values)
+    kind: Any = survey.types.pop() if scale and len(survey.types) == 1 else None
+    shape = (survey.channels, *size)
+    found = Preprocessing(shape, fit=fit, pixel_range=scale or BYTE, pixel_type=kind)
+    return Fitted(found, notes, bool(survey.seen))
 
 
 def _survey_stack(stack: Stack, manifest: Manifest, decoder: Decoder) -> _Survey:
-    channels, height, width = next(decoder.batches(stack, manifest.title)).shape[1:]
-    sizes: Counter[Shape] = Counter([(height, width)])
-    if stack.scale:
-        return _Survey(channels, sizes, None, False, [])
-    # Arrays that pass as images may well be signals or volumes.
-    stored, notes = next(stack.chunks()).shape[1:], []
-    if len(stored) == 1 and decoder.request.shape is None:
-        read = f"Rows of {stored[0]:,} values are read as {height}×{width} images"
-        notes = [f"{read}; if they are signals, give --dims 1."]
-    elif len(stored) == 2 and max(stored) >= 8 * min(stored):
-        notes = [
-            f"Arrays of {height}×{width} are read as images; if they are signals, give --dims 1."
-        ]
-    elif channels > 4 and decoder.request.channels_last is None:
-        notes = [f"The images have {channels} channels; if these are slices, give --dims 3."]
-    return _Survey(channels, sizes, decoder.extremes(stack, manifest), True, notes)
+    survey, start = _Survey(any_stated=bool(stack.scale)), 0
+    for batch in decoder.batches(stack, manifest.title):
+        survey.channels, survey.sizes = batch.shape[1], Counter([batch.shape[2:]])
+        if stack.scale or (batch.dtype == np.uint8 and 255 in survey.seen):
+            break
+        # The first image that is not finite, if there is one, gives the error its place.
+        suspect = start + int(np.isfinite(batch).all(axis=(1, 2, 3)).argmin())
+        survey.seen += extremes(batch, manifest.where(suspect))
+        survey.types.add(pixel_type(batch.dtype))
+        start += len(batch)
+    return survey
+
+
+def _other_reading(stack: Stack, survey: _Survey, request: Request) -> list[str]:
+    """A note if arrays that pass as images may well be signals or volumes."""
+    stored, size = next(stack.chunks()).shape[1:], "×".join(map(str, *survey.sizes))
+    advice = "if they are signals, give --dims 1."
+    if len(stored) == 1 and request.shape is None:
+        return [f"Rows of {stored[0]:,} values are read as {size} images; {advice}"]
+    if len(stored) == 2 and max(stored) >= 8 * min(stored):
+        return [f"Arrays of {size} are read as images; {advice}"]
+    if survey.channels > 4 and request.channels_last is None:
+        return [f"The images have {survey.channels} channels; if these are slices, give --dims 3."]
+    return []
 
 
 def _survey_pictures(
     inputs: Sequence[Path | Sample], title: str, decoder: Decoder, *, all_read: bool
 ) -> _Survey:
-    """Once 8-bit colour has turned up, only sizes are open, and headers give those."""
     spread = np.linspace(0, len(inputs) - 1, min(len(inputs), _SURVEYED)).round().astype(int)
-    sizes: Counter[Shape] = Counter()
-    channels, seen, any_stated = 1, [], False
+    survey = _Survey()
     with ProgressBar(f"Measuring {title}", len(spread)) as bar:
         for given in map(inputs.__getitem__, spread.tolist()):
-            if isinstance(given, Path) and channels > 1 and any_stated and not all_read:
-                sizes[read_size(given, decoder.request)] += 1
+            # Once 8-bit colour has turned up, only the sizes are open, and headers give those.
+            if (
+                isinstance(given, Path)
+                and survey.channels > 1
+                and survey.any_stated
+                and not all_read
+            ):
+                survey.sizes[read_size(given, decoder.request)] += 1
             else:
-                sample = decoder.sample(given)
-                sizes[sample.values.shape[1:]] += 1
-                if sample.scale != BYTE or has_colour(sample.values):
-                    channels = max(channels, len(sample.values))
-                any_stated |= sample.scale is not None
-                seen += [] if sample.scale else extremes(sample.values, sample.name)
+                survey.add(sample := decoder.sample(given))
+                survey.sizes[sample.values.shape[1:]] += 1
             bar.advance(1)
-        if not any_stated:  # any of the others may hold the extremes
+        if not survey.any_stated:  # any of the others may hold the extremes
             bar.total = len(inputs)
             for index in np.setdiff1d(np.arange(len(inputs)), spread).tolist():
-                sample = decoder.sample(inputs[index])
-                if sample.scale != BYTE or has_colour(sample.values):
-                    channels = max(channels, len(sample.values))
-                seen += extremes(sample.values, sample.name)
+                survey.add(decoder.sample(inputs[index]))
                 bar.advance(1)
-    return _Survey(channels, sizes, None if any_stated else (min(seen), max(seen)), bool(seen), [])
+            survey.any_stated = False
+    return survey
 
 
 def common_background(images: np.ndarray) -> str | None:

@@ -1,7 +1,7 @@
 """What `predict` is given, as a stream of a model's inputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torchcaps.data import damage
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.io.formats import MissingExtraError
-from torchcaps.data.manifest import Manifest, Stack, index_name
+from torchcaps.data.manifest import Stack, index_name
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
 from torchcaps.data.sources import unlabelled
@@ -88,51 +88,39 @@ class Inputs:
             yield torch.stack([item.values for item in batch]), batch
 
     def __iter__(self) -> Iterator[Item]:
-        decoder, skips = Decoder(self._request), bool(self._request.skip_damaged)
-        causes: list[str] = []
-        said: set[str] = set()
+        request, skips = self._request, bool(self._request.skip_damaged)
+        decoder, causes, said = Decoder(request), list[str](), set[str]()
         seen = sound = 0
+
+        def failed(error: TorchcapsError) -> None:
+            if isinstance(error, MissingExtraError) or not (path or skips):
+                raise error
+            causes.append(str(error))
+
         for source in self._sources:
             path = source if isinstance(source, Path) else None
-            failures: dict[int, TorchcapsError] = {}
             try:
-                for manifest in unlabelled.manifests_of(source, index_name(seen), self._request):
-                    for item in self._items(manifest, decoder, path, seen, failures):
-                        for line in (*manifest.notes, *decoder.notes):
-                            if line not in said:
-                                said.add(line)
-                                notice("%s", printable(line))
-                        if skips or not (causes or failures):
-                            sound += 1
-                            yield item
+                for manifest in unlabelled.manifests_of(source, index_name(seen), request):
+                    has_rows = path and isinstance(manifest.inputs, Stack)
+                    for start, batch in decoder.converted(
+                        manifest, self._settings, invert=self._invert, failed=failed
+                    ):
+                        for line in [n for n in (*manifest.notes, *decoder.notes) if n not in said]:
+                            said.add(line)
+                            notice("%s", printable(line))
+                        for index, values in enumerate(as_unit(batch), start):
+                            row = manifest.name(index) if has_rows else None
+                            name = (
+                                f"{path}, {row}" if row else str(path or index_name(seen + index))
+                            )
+                            if skips or not causes:
+                                sound += 1
+                                yield Item(torch.from_numpy(values), name, path, row)
                     seen += len(manifest)
             except TorchcapsError as error:
-                failures[-1], seen = error, seen + 1
-            for failure in failures.values():
-                if isinstance(failure, MissingExtraError) or not (path or skips):
-                    raise failure
-                causes.append(str(failure))
+                failed(error)
+                seen += 1
         decoder.caveats.warn()
         if causes and seen == 1:
             raise TorchcapsError(causes[0])
-        damage.report(causes, self._request.noun, skips=skips, any_sound=bool(sound) or not skips)
-
-    def _items(
-        self,
-        manifest: Manifest,
-        decoder: Decoder,
-        path: Path | None,
-        seen: int,
-        failures: dict[int, TorchcapsError],
-    ) -> Iterator[Item]:
-        own: dict[int, TorchcapsError] = {}
-        batches = decoder.converted(manifest, self._settings, invert=self._invert, failures=own)
-        indices = (index for index in count() if index not in own)
-        for values, index in zip(
-            (row for b in batches for row in as_unit(b)), indices, strict=False
-        ):
-            failures |= {seen + at: error for at, error in own.items()}
-            row = manifest.name(index) if path and isinstance(manifest.inputs, Stack) else None
-            name = ", ".join(str(part) for part in (path, row) if part) or index_name(seen + index)
-            yield Item(torch.from_numpy(values), name, path, row)
-        failures |= {seen + at: error for at, error in own.items()}
+        damage.report(causes, request.noun, skips=skips, any_sound=bool(sound) or not skips)

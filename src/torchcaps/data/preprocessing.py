@@ -1,10 +1,8 @@
 """How data becomes a model's input: decided once from the training set, saved with the run."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, fields
-from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -13,15 +11,22 @@ from torchcaps.data import limits
 from torchcaps.data.axes import as_array
 from torchcaps.data.io.objects import as_sample
 from torchcaps.data.request import Request
-from torchcaps.data.sample import BYTE, Caveats, Range, Sample, Shape
+from torchcaps.data.sample import BYTE, Caveats, Range, Sample
 from torchcaps.data.transforms import colour, geometry, intensity
 from torchcaps.data.transforms.content import border, is_off_centre
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import NOUNS
+from torchcaps.settings import Count, Positive, checked
 
-_FITS = ("stretch", "crop", "pad", "content")
 _VERSION = 1
-_ONLY_WITH_DIMS = {"background": 2, "mean": 1, "deviation": 1, "channel_names": 1, "per_scan": 3}
+_ONLY_WITH_DIMS = {
+    "pixel_type": 2,
+    "background": 2,
+    "mean": 1,
+    "deviation": 1,
+    "channel_names": 1,
+    "per_scan": 3,
+}
 
 
 class Step(Protocol):
@@ -43,7 +48,9 @@ class Preprocessing:
             or `"pad"` with the colour of its border. Only `"stretch"` resamples a signal.
             `"content"` finds the ink in a picture, and frames it as MNIST's digits are.
         pixel_range: The raw values of black and white in training, for arrays and for pictures
-            of more than 8 bits. 0..1, 0..255 and 0..65535 stand in for each other.
+            of more than 8 bits.
+        pixel_type: What those raw values were: "uint8", "integer" or "float". Values of that type
+            get `pixel_range`; for others, 0..1, 0..255 and 0..65535 stand in for each other.
         background: `"dark"` or `"light"` if nearly all training images have such a border.
         mean: What is subtracted from each channel of a signal.
         deviation: What each channel of a signal is then divided by.
@@ -62,46 +69,35 @@ class Preprocessing:
         tensor([[ 0., 10., -1.,  0.]])
     """
 
-    shape: Shape
+    shape: tuple[Count, ...]
     _: KW_ONLY
-    fit: str = "stretch"
+    fit: Literal["stretch", "crop", "pad", "content"] = "stretch"
     pixel_range: Range = BYTE
-    background: str | None = None
+    pixel_type: Literal["uint8", "integer", "float"] | None = None
+    background: Literal["dark", "light"] | None = None
     mean: tuple[float, ...] | None = None
-    deviation: tuple[float, ...] | None = None
+    deviation: tuple[Positive, ...] | None = None
     channel_names: tuple[str, ...] = ()
     per_scan: bool = False
     clip: bool = True
 
     def __post_init__(self) -> None:
-        shape, scale = self.shape, self.pixel_range
-        if not any(_are_all(shape, count, Integral) for count in (2, 3, 4)) or min(shape) < 1:
-            raise TorchcapsError(f"shape must be channels and then 1, 2 or 3 sizes, not {shape!r}")
-        limits.check_values("shape", shape, self.dims, limits.MAX_INPUT_VALUES)
-        if not _are_all(scale, 2, Real) or not 0 < scale[1] - scale[0] < math.inf:
-            raise TorchcapsError(f"pixel_range must be (low, high), not {scale!r}")
-        fits = _FITS if self.dims == 2 else _FITS[:-1]
-        if self.fit not in fits:
-            raise TorchcapsError(f"fit must be one of {', '.join(fits)}, not {self.fit!r}")
-        if self.background not in ("dark", "light", None):
-            raise TorchcapsError(f"background must be dark, light or None, not {self.background!r}")
+        for each in fields(self):
+            object.__setattr__(
+                self, each.name, checked(each.name, each.type, getattr(self, each.name))
+            )
+        if self.dims not in NOUNS:
+            raise TorchcapsError(f"shape must be channels and 1, 2 or 3 sizes, not {self.shape}")
+        limits.check_values("shape", self.shape, self.dims, limits.MAX_INPUT_VALUES)
+        if self.pixel_range[0] >= self.pixel_range[1]:
+            raise TorchcapsError(f"pixel_range must be (low, high), not {self.pixel_range}")
+        if self.fit == "content" and self.dims != 2:
+            raise TorchcapsError("fit must be one of stretch, crop, pad, as content needs images")
         for name, dims in _ONLY_WITH_DIMS.items():
-            if getattr(self, name) and dims != self.dims:
-                raise TorchcapsError(f"{name} does not apply to inputs of shape {tuple(shape)}")
-        for name, least in (("mean", -math.inf), ("deviation", 0)):
-            if (values := getattr(self, name)) is not None:
-                if not _are_all(values, shape[0], Real) or not all(
-                    least < value < math.inf for value in values
-                ):
-                    raise TorchcapsError(
-                        f"{name} needs a number above {least} for each channel, not {values!r}"
-                    )
-                object.__setattr__(self, name, tuple(map(float, values)))
-        if (names := self.channel_names) and not _are_all(names, shape[0], str):
-            raise TorchcapsError(f"channel_names needs a name for each channel, not {names!r}")
-        object.__setattr__(self, "channel_names", tuple(names or ()))
-        object.__setattr__(self, "shape", tuple(map(int, shape)))
-        object.__setattr__(self, "pixel_range", tuple(map(float, scale)))
+            if (value := getattr(self, name)) and dims != self.dims:
+                raise TorchcapsError(f"{name} does not apply to inputs of shape {self.shape}")
+            if value and dims == 1 and len(value) != self.shape[0]:
+                raise TorchcapsError(f"{name} needs one entry for each channel, not {value}")
 
     @property
     def dims(self) -> int:
@@ -126,7 +122,7 @@ class Preprocessing:
         if self.fit == "content":
             resize = geometry.FrameInk(self.shape, on_white=self.background == "light")
         colours = colour.MatchColours(count, keeps_colour=self.fit == "content")
-        return [intensity.ScaleImage(self.pixel_range), *negate, colours, resize]
+        return [intensity.ScaleImage(self.pixel_range, self.pixel_type), *negate, colours, resize]
 
     @property
     def standardise(self) -> intensity.Standardise:
@@ -188,11 +184,3 @@ class Preprocessing:
                 "needs a newer torchcaps"
             )
         return cls(**settings)
-
-
-def _are_all(values: object, count: int, kind: type) -> bool:
-    return (
-        isinstance(values, tuple | list)
-        and len(values) == count
-        and all(isinstance(value, kind) for value in values)
-    )

@@ -50,7 +50,7 @@ def idx_header(*shape):
         (b"<html>", "not an IDX file"),
         (idx_bytes(X)[:-1], "cut short"),
         (idx_bytes(X) + b"\0", "more data"),
-        (idx_bytes(X[:3]), "3 images but 4 labels"),
+        (idx_bytes(X[:3]), "3 inputs but 4 labels"),
         (gzip.compress(idx_bytes(X))[:-12], "cut short"),
         (gzip.compress(idx_bytes(X))[:-8] + bytes(8), "damaged"),
         (idx_header(4, 0, 8), "no images"),
@@ -134,7 +134,7 @@ def test_nothing_is_unpickled(tmp_path):
     [
         ({"a": X, "b": Y}, "found 'a', 'b'"),
         ({"x_train": X, "y_test": Y}, "no array of labels"),
-        ({"x": X, "y": Y[:2]}, "4 images but 2 labels"),
+        ({"x": X, "y": Y[:2]}, "4 inputs but 2 labels"),
         ({"x": X.astype(complex), "y": Y}, "complex"),
         ({"x": X.astype(str), "y": Y}, "must be numbers"),
     ],
@@ -205,9 +205,9 @@ def test_bad_mat(tmp_path):
     good = path.read_bytes()
     packed = zlib.compress(struct.pack("<II", 14, 2**32 - 8))
     for content, cause in (
-        (good[:-20], "more than the file holds"),
-        (good[:160] + struct.pack("<II", 10**5, 10**5) + good[168:], "10,000,000,000 values"),
-        (good[:128] + struct.pack("<II", 15, len(packed)) + packed, "limit is 4 GiB"),
+        (good[:-20], "cut short"),
+        (good[:160] + struct.pack("<II", 10**5, 10**5) + good[168:], "damaged"),
+        (good[:128] + struct.pack("<II", 15, len(packed)) + packed, "damaged"),
         (good[:124] + b"\0\2IM", "-v7"),
         (good.replace(b"label_int", b"label_out"), "no struct affNISTdata"),
     ):

@@ -80,8 +80,8 @@ def test_a_table_of_labels_wins_over_folders(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "cause"),
     [
-        ([".", ".", "."], "pictures but no labels"),
-        (["train", "train", "test"], "pictures but no labels"),
+        ([".", ".", "."], "images but no labels"),
+        (["train", "train", "test"], "images but no labels"),
         (["cat/train", "cat/test", "dog/train"], "splits inside its classes"),
         (["train/a", "val/a", "valid/a"], "several candidates for the validation split"),
         (["train/a", "train/b", "test/c"], "c/2.png has the label 'c'"),

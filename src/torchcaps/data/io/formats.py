@@ -126,13 +126,17 @@ def dims_advice(files: Sequence[Path], dims: int) -> str:
     """The end of an error about these files, if another `--dims` would read one of them."""
     for path in files:
         if others := {n: found for n in NOUNS if n != dims and (found := _by_name(path.name, n))}:
-            uses = " or ".join(f"{NOUNS[other]}s with --dims {other}" for other in others)
+            uses = " or ".join(f"as {_one(other)} with --dims {other}" for other in others)
             shape = ""
             if size := next((found.size for found in others.values() if found.size), None):
                 with suppress(TorchcapsError), reading(path):
                     shape = f", of shape {size(path)},"
-            return f"; {path.name}{shape} is of a kind that holds {uses}"
+            return f"; {path.name}{shape} is read {uses}"
     return ""
+
+
+def _one(dims: int) -> str:
+    return f"{'an' if dims == 2 else 'a'} {NOUNS[dims]}"
 
 
 def _format_of(path: Path, dims: int) -> Format:
@@ -141,7 +145,7 @@ def _format_of(path: Path, dims: int) -> Format:
     advice = dims_advice([path], dims)
     fallback = next((each for each in FORMATS if each.dims == dims and each.fallback), None)
     if advice or fallback is None:
-        raise UnreadableError(f"{path} is in no format of {NOUNS[dims]}s{advice}")
+        raise UnreadableError(f"{path} is not {_one(dims)} in a known format{advice}")
     return fallback
 
 

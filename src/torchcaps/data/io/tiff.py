@@ -19,7 +19,7 @@ from torchcaps.data.request import Request
 from torchcaps.data.sample import BYTE, Sample, Shape
 from torchcaps.errors import TorchcapsError
 
-_SIGNATURE = rb"II[*+]\0|MM\0[*+]"
+_SIGNATURE = rb"(?!.{128}DICM)(II[*+]\0|MM\0[*+])"  # a DICOM file may begin like a TIFF
 _KIND = tifffile.PHOTOMETRIC
 _ALPHAS = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
 _ALPHA_BAND = "a band that is marked as transparency is not used as a channel"

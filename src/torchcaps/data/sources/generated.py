@@ -62,7 +62,7 @@ def _digits(name: str, manifest: Manifest, decoder: Decoder) -> Digits:
         )
     batches = [
         batch if batch.dtype == np.uint8 else (batch * 255).round().astype(np.uint8)
-        for batch in decoder.converted(manifest, settings)
+        for _, batch in decoder.converted(manifest, settings)
     ]
     return Digits(np.concatenate(batches)[:, 0], found.values, found.names)
 

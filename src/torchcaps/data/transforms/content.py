@@ -1,9 +1,9 @@
 """`fit="content"`: finding the ink in a picture, and framing it as MNIST's digits are."""
 
 import math
-from collections.abc import Callable, Iterator
 
 import numpy as np
+import scipy  # which imports its parts when they are used
 from PIL import Image
 
 _BOX = 20 / 28  # of the frame, which the ink's longer side fills
@@ -12,6 +12,7 @@ _THIN = 0.7  # of that, below which strokes are thickened
 _WORKING_SIDE = 480
 _CELLS = 60  # along a side: marks in neighbouring cells are one mark
 _FAINTEST = 0.04
+_NEIGHBOURS = np.ones((3, 3), bool)
 
 
 def border(images: np.ndarray) -> np.ndarray:
@@ -93,19 +94,9 @@ def _against_paper(pixels: np.ndarray) -> np.ndarray:
     dark_ink = 1 - pixels if (detail**3).sum() > 0 else pixels
     # A closing wipes out whatever is dark and narrow, and keeps slopes and the edges of shadows.
     reach = max(grey.shape) // 8 + 1
-    padded = np.pad(dark_ink, ((0, 0), (2 * reach,) * 2, (2 * reach,) * 2), mode="edge")
-    paper = _sliding(_sliding(padded, reach, np.maximum), reach, np.minimum)
-    return (paper - dark_ink).max(axis=0)
-
-
-def _sliding(planes: np.ndarray, reach: int, pick: Callable[..., np.ndarray]) -> np.ndarray:
-    """The extreme of every square of [C,H,W] that lies whole inside it, by doubling."""
-    covered = 1
-    while step := min(covered, 2 * reach + 1 - covered):
-        planes = pick(planes[:, step:], planes[:, :-step])
-        planes = pick(planes[:, :, step:], planes[:, :, :-step])
-        covered += step
-    return planes
+    padded = np.pad(dark_ink, ((0, 0), (reach, reach), (reach, reach)), mode="edge")
+    closed = scipy.ndimage.grey_closing(padded, (1, 2 * reach + 1, 2 * reach + 1), mode="nearest")
+    return (closed[:, reach:-reach, reach:-reach] - dark_ink).max(axis=0)
 
 
 def _without_specks(strong: np.ndarray) -> np.ndarray:
@@ -113,7 +104,9 @@ def _without_specks(strong: np.ndarray) -> np.ndarray:
     cell = math.ceil(max(strong.shape) / _CELLS)
     rows, columns = (np.arange(0, side, cell) for side in strong.shape)
     counts = np.add.reduceat(np.add.reduceat(strong, rows, dtype=int), columns, axis=1)
-    marks = [(counts[tuple(cells.T)].sum(), cells) for cells in _connected(counts > 0)]
+    numbers, count = scipy.ndimage.label(counts > 0, _NEIGHBOURS)
+    places = (np.argwhere(numbers == number) for number in range(1, count + 1))
+    marks = [(counts[tuple(cells.T)].sum(), cells) for cells in places]
     most, main = max(marks, key=lambda mark: mark[0])
     low, high = main.min(axis=0), main.max(axis=0)
     kept = np.zeros(counts.shape, bool)
@@ -121,20 +114,8 @@ def _without_specks(strong: np.ndarray) -> np.ndarray:
         gap = np.maximum(low - cells, cells - high).max(axis=1).min()
         if size >= most * (0.04 if gap <= 0.35 * (high - low).max() else 0.3):
             kept[tuple(cells.T)] = True
-    kept = _sliding(np.pad(kept, 1)[None], 1, np.maximum)[0]
+    kept = scipy.ndimage.binary_dilation(kept, _NEIGHBOURS)
     return kept.repeat(cell, axis=0).repeat(cell, axis=1)[: strong.shape[0], : strong.shape[1]]
-
-
-def _connected(marked: np.ndarray) -> Iterator[np.ndarray]:
-    """The cells [n,2] of each group that touch, at corners too."""
-    left = set(map(tuple, np.argwhere(marked).tolist()))
-    while left:
-        group = [left.pop()]
-        for y, x in group:
-            near = left.intersection((y + a, x + b) for a in (-1, 0, 1) for b in (-1, 0, 1))
-            left -= near
-            group += near
-        yield np.array(group)
 
 
 def _thickened(ink: np.ndarray, zoom: float) -> np.ndarray:

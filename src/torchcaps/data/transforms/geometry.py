@@ -15,7 +15,7 @@ from torchcaps.data.transforms.content import border, framed_ink
 from torchcaps.data.transforms.intensity import as_unit, rescale
 
 _DEFAULT_LENGTH = 8192
-_DEFAULT_SIDE = 224
+DEFAULT_SIDE = 224
 _DEFAULT_VOXELS = 48**3
 
 
@@ -27,7 +27,7 @@ def default_size(sizes: Counter[Shape], fit: str) -> Shape:
     if len(size) == 1:
         return (min(*(max(sizes) if fit == "pad" else size), _DEFAULT_LENGTH),)
     if len(size) == 2:
-        return tuple(max(1, round(side * min(1, _DEFAULT_SIDE / max(size)))) for side in size)
+        return tuple(max(1, round(side * min(1, DEFAULT_SIDE / max(size)))) for side in size)
     longest = max(size)  # The longest sides give way first, so few slices all stay.
     while math.prod(min(side, longest) for side in size) > _DEFAULT_VOXELS:
         longest -= 1

@@ -20,9 +20,14 @@ _KNEE = 0.75  # where a scan's 99.5th percentile lands
 
 @dataclass(frozen=True)
 class ScaleImage:
-    """Brings an image to 0..1, by the scale that it states or else by that of training."""
+    """Brings an image to 0..1, by the scale that it states or else by that of training.
+
+    The scale never depends on other images. Values of the type of training's get its scale. For
+    others the usual scales stand in for each other, and an unusual one is applied as it is.
+    """
 
     pixel_range: Range
+    pixel_type: str | None = None
 
     @classmethod
     def fit(cls, seen: Range) -> Self:
@@ -36,40 +41,60 @@ class ScaleImage:
         return cls(next((scale for scale in scales if _within(seen, scale)), own))
 
     def apply(self, sample: Sample) -> Sample:
-        pixels = sample.values
-        scale = sample.scale or self.scale_of(
-            extremes(pixels, sample.name), pixels.dtype, sample.name
-        )
+        pixels, scale = sample.values, sample.scale
+        if scale is None:
+            seen = low, high = extremes(pixels, sample.name)
+            fitting = (
+                each for each in self._scales(pixels.dtype) if self._holds(each, seen, pixels)
+            )
+            if (scale := next(fitting, None)) is None:
+                trained = "{:g} to {:g}".format(*self.pixel_range)
+                raise TorchcapsError(
+                    f"{sample.name} has pixels from {low:g} to {high:g}, "
+                    f"but training pixels run from {trained}"
+                )
         return replace(sample, values=rescale(pixels[None], scale)[0], scale=None)
 
-    def scale_of(self, seen: Range, dtype: np.dtype, where: object, *, alone: bool = True) -> Range:
-        """The scale of some pixels.
-
-        The usual scales stand in for each other. An unusual one, such as −1..1, is applied as it
-        is. One image `alone` may be nearly black where a whole set would not be.
-        """
-        trained = self.pixel_range
-        if dtype.kind == "b":
-            return UNIT
-        if trained in (UNIT, BYTE, WORD):
-            if _within(seen, UNIT) and not (alone and dtype.kind in "ui"):
-                return UNIT
-            if trained == WORD and (dtype == np.uint8 or (not alone and _within(seen, BYTE))):
-                return BYTE
-            for scale in (trained, BYTE, WORD) if dtype.kind in "ui" else (trained, BYTE):
-                if _within(seen, scale) and (seen[0] >= 0 or _within(seen, (0.0, seen[1]))):
-                    return scale
-        else:
-            span = trained[1] - trained[0]
-            if dtype == np.uint8 and (span > 255 or seen[1] > trained[1] + span):
-                return BYTE
-            # Other images often exceed the training extremes, but not by this much.
-            if _within(seen, (trained[0] - span, trained[1] + span)):
-                return trained
-        raise TorchcapsError(
-            f"{where} has pixels from {seen[0]:g} to {seen[1]:g}, "
-            f"but training pixels run from {trained[0]:g} to {trained[1]:g}"
+    def shared_scale(self, batch: np.ndarray) -> Range | None:
+        """The scale that `apply` takes for each of these images, if their extremes show that."""
+        scale = self._scales(batch.dtype)[0]
+        return (
+            scale if self._holds(scale, (float(batch.min()), float(batch.max())), batch) else None
         )
+
+    def _scales(self, dtype: np.dtype) -> list[Range]:
+        """Those that values of this type may have, the likeliest first."""
+        trained, kind = self.pixel_range, pixel_type(dtype)
+        if dtype.kind == "b":
+            return [UNIT]
+        if kind == "uint8":
+            is_small = trained[1] - trained[0] < 255 and (trained != UNIT or not self.pixel_type)
+            return [trained, BYTE] if is_small or kind == self.pixel_type else [BYTE]
+        if trained not in (UNIT, BYTE, WORD):
+            return [trained]
+        if kind == "float":
+            return [trained, BYTE] if kind == self.pixel_type else [UNIT, trained, BYTE]
+        return (
+            [BYTE, WORD] if (trained, self.pixel_type) == (UNIT, "float") else [trained, BYTE, WORD]
+        )
+
+    def _holds(self, scale: Range, seen: Range, pixels: np.ndarray) -> bool:
+        if scale not in (
+            UNIT,
+            BYTE,
+            WORD,
+        ):  # Others often exceed measured extremes, but not this far.
+            span = scale[1] - scale[0]
+            return _within(seen, (scale[0] - span, scale[1] + span))
+        is_own = (scale, pixel_type(pixels.dtype)) == (self.pixel_range, self.pixel_type)
+        # Values around zero fit into any wide scale, but are no bytes.
+        is_centred = scale != UNIT and seen[0] < 0 and not _within(seen, (0.0, seen[1]))
+        return _within(seen, scale) and (is_own or not is_centred)
+
+
+def pixel_type(dtype: np.dtype) -> str:
+    """What a type tells about the scale of its values."""
+    return "uint8" if dtype == np.uint8 else "float" if dtype.kind == "f" else "integer"
 
 
 @dataclass(frozen=True)
