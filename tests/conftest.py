@@ -6,6 +6,7 @@ import torch
 
 from torchcaps._native import kernels, use_instruction_set
 from torchcaps._native.library import INSTRUCTION_SETS
+from torchcaps.data.io import formats
 from torchcaps.models import registry
 from torchcaps.nn.routing import registry as routings
 
@@ -31,6 +32,7 @@ def _own_registries(monkeypatch):
     """What a test registers is gone after it."""
     monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))
     monkeypatch.setattr(routings, "_routings", dict(routings._routings))
+    monkeypatch.setattr(formats, "FORMATS", list(formats.FORMATS))
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -80,12 +80,22 @@ def test_fine_and_unusual_scales_are_kept():
     assert torch.equal(data.preprocessing(values[1]), data.train.images([1])[0])
 
 
-@pytest.mark.parametrize("trained", [(0, 1), (0, 255), (0, 65535)])
-@pytest.mark.parametrize("top", [1, 255])
-def test_the_usual_scales_stand_in_for_each_other(trained, top):
-    run = Preprocessing((3, 8, 10), pixel_range=trained)
-    data = load_data((IMAGES / 255 * top, LABELS), preprocessing=run)
-    assert (as_bytes(data.train) == IMAGES).all()
+@pytest.mark.parametrize("trained", [IMAGES, IMAGES / 255, IMAGES.astype("u2") * 257])
+@pytest.mark.parametrize("given", [IMAGES, IMAGES / 255])
+def test_the_usual_scales_stand_in_for_each_other(trained, given):
+    run = load_data((trained, LABELS)).preprocessing
+    assert (as_bytes(load_data((given, LABELS), preprocessing=run).train) == IMAGES).all()
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 65535), ("f4", 255), ("f4", 65535)])
+def test_dark_frames_are_as_dark_on_their_own_as_among_bright_ones(dtype, top):
+    frames = np.stack([np.full((8, 8), level, dtype) for level in (top, 1, 200)])
+    data = load_data((frames, [0, 1, 1]))
+    expected = torch.tensor([1, 200]) / top
+    torch.testing.assert_close(data.train.images([1, 2])[:, 0, 0, 0], expected)
+    for rows in ([1], [1, 2]):
+        alone = load_data((frames[rows], rows), preprocessing=data.preprocessing)
+        assert torch.equal(alone.train.images(slice(None)), data.train.images(rows))
 
 
 def test_a_small_scale_gets_a_warning_and_an_option():

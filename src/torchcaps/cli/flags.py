@@ -59,7 +59,8 @@ def _flags(options: type[ReadingOptions]) -> type:
 
 
 if TYPE_CHECKING:
-    DataFlags, ReadingFlags = DataOptions, ReadingOptions
+    DataFlags = DataOptions
+    ReadingFlags = ReadingOptions
 else:
     DataFlags, ReadingFlags = _flags(DataOptions), _flags(ReadingOptions)
 

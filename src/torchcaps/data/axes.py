@@ -8,6 +8,9 @@ import torch
 
 from torchcaps.data.sample import Range, Shape
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import NOUNS
+
+_OTHER_DIMS = "signals are read with --dims 1 (dims=1), and volumes with --dims 3 (dims=3)"
 
 
 def as_array(values: Any, where: object) -> np.ndarray:
@@ -40,8 +43,10 @@ def checked(values: np.ndarray, where: object, dims: int) -> np.ndarray:
     check_numeric(values.dtype, where)
     if values.ndim != dims + 1:
         raise TorchcapsError(f"{where} has shape {values.shape}, not channels and {dims} sizes")
-    if dims == 3:
-        _volumes(values[None], where, None, False)
+    if dims == 3 and min(values.shape[1:]) < 2:
+        raise TorchcapsError(
+            f"{where}: with --dims 3 each side is above 1, but it has shape {values.shape}"
+        )
     if values.dtype.kind != "f" or np.isfinite(values).all():
         return values
     if dims != 1:
@@ -65,85 +70,50 @@ def channels_first(
 ) -> np.ndarray:
     """View a batch as [N, C, *sizes]. The `expected` shape and `last` settle what is open."""
     check_numeric(batch.dtype, where)
-    return (_signals, _images, _volumes)[dims - 1](batch, where, expected, last)
-
-
-def _signals(
-    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
-) -> np.ndarray:
     shape = batch.shape[1:]
-    if len(shape) == 1:
+    if dims == 2 and len(shape) == 1:  # rows of pixels
+        sides = image_sides(shape[0], where, expected)
+        channels = shape[0] // math.prod(sides)
+        if channels > 1 and last is None:
+            raise _open(where, shape, dims)
+        batch = batch.reshape(len(batch), *((*sides, channels) if last else (channels, *sides)))
+    elif len(shape) == dims:
         return batch[:, None]
-    if len(shape) != 2:
+    elif len(shape) != dims + 1:
         raise TorchcapsError(
-            f"{where}: with --dims 1 a signal has shape (length) or (channels, length), but this "
-            f"has shape {shape}"
+            f"{where}: with --dims {dims}, an input has {dims} sizes after any channels, but this "
+            f"has shape {shape}; {_OTHER_DIMS}"
         )
-    if last is None and expected and expected[0] in shape:
-        last = shape[0] != expected[0]
-    elif last is None and shape[0] > shape[1]:
-        if shape[0] < 4 * shape[1] and shape[1] > 1:
-            raise TorchcapsError(
-                f"{where}: signals of shape {shape} could have their channels first or last; "
-                "say which with channels_last"
-            )
-        last = True
-    return batch.swapaxes(1, 2) if last else batch
-
-
-def _volumes(
-    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
-) -> np.ndarray:
-    shape = batch.shape[1:]
-    if len(shape) == 4:
-        if last is None and expected and expected[0] in (shape[0], shape[-1]):
-            last = shape[0] != expected[0]
-        elif last is None:
-            last = shape[-1] < min(shape[0], 5)
-        batch = np.moveaxis(batch, -1, 1) if last else batch
-    elif len(shape) == 3:
-        batch = batch[:, None]
-    if batch.ndim != 5 or min(batch.shape[2:]) < 2:
-        raise TorchcapsError(
-            f"{where}: with --dims 3 a volume has shape (depth, height, width), each above 1, "
-            f"after any channels; but this has shape {shape}"
-        )
-    return batch
-
-
-def _images(
-    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
-) -> np.ndarray:
-    shape = batch.shape[1:]
-    if len(shape) == 1:
-        return _unflatten(batch, where, expected, last)
-    if len(shape) == 2:
-        return batch[:, None]
-    if len(shape) != 3:
-        raise TorchcapsError(
-            f"{where}: an image needs 2 or 3 dimensions, but has shape {shape}; "
-            "volumes are read with --dims 3 (dims=3)"
-        )
-    if last is None:
+    elif last is None:
         last = _has_channels_last(shape, where, expected)
-    return batch.transpose(0, 3, 1, 2) if last else batch
+    return np.moveaxis(batch, -1, 1) if last else batch
 
 
-def _has_channels_last(shape: tuple[int, ...], where: object, expected: Shape | None) -> bool:
-    first, middle, last = shape
-    clues = [
-        (shape == expected, (last, first, middle) == expected),
-        (first <= 4, last <= 4),
-        (middle == last, first == middle),
-        (2 * first <= last, 2 * last <= first),
-        (first in (1, 3), last in (1, 3)),
-    ]
+def _has_channels_last(shape: Shape, where: object, expected: Shape | None) -> bool:
+    first, *middle, last = shape
+    known = expected or (0,)
+    if len(middle) == 1:
+        clues = [
+            (shape == expected, (last, first, *middle) == expected),
+            (first <= 4, last <= 4),
+            (middle == [last], middle == [first]),
+            (2 * first <= last, 2 * last <= first),
+            (first in (1, 3), last in (1, 3)),
+        ]
+    else:
+        is_few = last < min(first, 5) if middle else 4 * last <= first or last == 1 < first
+        is_usual = not is_few and (bool(middle) or first <= last)
+        clues = [(first == known[0], last == known[0]), (is_usual, is_few)]
     for says_first, says_last in clues:
         if says_first != says_last:
             return says_last
-    raise TorchcapsError(
-        f"{where}: images of shape {shape} could have their channels first or last; "
-        "say which with channels_last, or if they are volumes, give --dims 3 (dims=3)"
+    raise _open(where, shape, len(shape) - 1)
+
+
+def _open(where: object, shape: Shape, dims: int) -> TorchcapsError:
+    return TorchcapsError(
+        f"{where}: {NOUNS[dims]}s of shape {shape} could have their channels first or last; "
+        f"say which with channels_last. Otherwise, {_OTHER_DIMS}"
     )
 
 
@@ -163,23 +133,6 @@ def image_sides(size: int, where: object, expected: Shape | None) -> tuple[int, 
             "if they are signals, give --dims 1 (dims=1)"
         )
     return height, width
-
-
-def _unflatten(
-    batch: np.ndarray, where: object, expected: Shape | None, last: bool | None
-) -> np.ndarray:
-    count, size = batch.shape
-    height, width = image_sides(size, where, expected)
-    channels = size // (height * width)
-    if channels > 1 and last is None:
-        raise TorchcapsError(
-            f"{where}: rows of {size} values could hold {channels} channels of {height}×{width} "
-            "one after another, or pixel by pixel; say which with channels_last, "
-            "or if they are signals, give --dims 1 (dims=1)"
-        )
-    if last:
-        return batch.reshape(count, height, width, channels).transpose(0, 3, 1, 2)
-    return batch.reshape(count, channels, height, width)
 
 
 def is_batch(shape: Shape, model: Shape) -> bool:

@@ -134,18 +134,16 @@ class Split:
         return replace(self, _shape=shape, _stored=inputs, _drawing=None)
 
     def _rows(self, indices: Indices) -> np.ndarray:
-        count = len(self)
         if isinstance(indices, slice):
-            return np.arange(*indices.indices(count))
+            return self._positions[indices]
         rows = as_array(indices, "the indices")
-        if rows.dtype == bool and rows.shape == (count,):
-            return np.flatnonzero(rows)
-        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "ui"):
-            raise IndexError(f"indices must be a row of integers, not {rows.dtype} {rows.shape}")
-        rows = rows.astype(np.int64)
-        if rows.size and not -count <= rows.min() <= rows.max() < count:
-            raise IndexError(f"indices {rows.min()} to {rows.max()} do not fit {count} images")
-        return np.where(rows < 0, rows + count, rows)
+        if rows.ndim != 1:
+            raise IndexError(f"indices must be a row of integers, not of shape {rows.shape}")
+        return self._positions[rows if rows.size else slice(0)]
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        return np.arange(len(self))
 
     def _digest(self, digest: Any) -> None:
         digest.update(ascii((self._shape, tuple(self.labels.shape))).encode())

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def fit_preprocessing(
     manifest: Manifest,
     decoder: Decoder,
     size: Shape | None = None,
-    fit: Any = "stretch",
+    fit: str = "stretch",
     scale: Range | None = None,
 ) -> Fitted:
     """What suits these inputs, where `size`, `fit` and `scale` leave a choice."""
@@ -133,7 +133,7 @@ def _for_volumes(samples: Iterator[Sample], scale: Range | None) -> Fitted:
 
 
 def _for_images(
-    manifest: Manifest, decoder: Decoder, size: Shape | None, fit: Any, scale: Range | None
+    manifest: Manifest, decoder: Decoder, size: Shape | None, fit: str, scale: Range | None
 ) -> Fitted:
     inputs, notes = manifest.inputs, []
     if isinstance(inputs, Stack):
@@ -216,7 +216,7 @@ def _survey_pictures(
     return survey
 
 
-def common_background(images: np.ndarray) -> str | None:
+def common_background(images: np.ndarray) -> Literal["dark", "light"] | None:
     """The background that nine in ten of these [N,C,H,W] images share, if any."""
     edges = np.median(border(images.mean(axis=1)), axis=-1)
     if (edges < 0.2).mean() >= 0.9:

@@ -111,7 +111,9 @@ def load_data(
             splits[name].images(slice(0))
     decoder.caveats.warn()
     if preprocessing is None and settings.dims == 2:
-        settings = replace(settings, background=_background(splits[needed[0]], settings))
+        count = min(len(split := splits[needed[0]]), 500, 8 * rows_per_chunk(settings.shape))
+        images = split.images(np.linspace(0, len(split) - 1, count).astype(np.int64))
+        settings = replace(settings, background=common_background(images.numpy()))
     lines = [*(line for each in manifests.values() for line in each.notes), *decoder.notes, *notes]
     return Data(
         train=splits.get("train"),
@@ -273,9 +275,3 @@ def _drawing(
         return Layers(as_unit(images), places[objects])
 
     return converted
-
-
-def _background(split: Split, settings: Preprocessing) -> str | None:
-    count = min(len(split), 500, 8 * rows_per_chunk(settings.shape))
-    rows = np.linspace(0, len(split) - 1, count).astype(np.int64)
-    return common_background(split.images(rows).numpy())

@@ -71,7 +71,7 @@ class Preprocessing:
 
     shape: tuple[Count, ...]
     _: KW_ONLY
-    fit: Literal["stretch", "crop", "pad", "content"] = "stretch"
+    fit: str = "stretch"
     pixel_range: Range = BYTE
     pixel_type: Literal["uint8", "integer", "float"] | None = None
     background: Literal["dark", "light"] | None = None
@@ -91,8 +91,9 @@ class Preprocessing:
         limits.check_values("shape", self.shape, self.dims, limits.MAX_INPUT_VALUES)
         if self.pixel_range[0] >= self.pixel_range[1]:
             raise TorchcapsError(f"pixel_range must be (low, high), not {self.pixel_range}")
-        if self.fit == "content" and self.dims != 2:
-            raise TorchcapsError("fit must be one of stretch, crop, pad, as content needs images")
+        fits = ("stretch", "crop", "pad", *["content"] * (self.dims == 2))
+        if self.fit not in fits:
+            raise TorchcapsError(f"fit must be one of {', '.join(fits)}, not {self.fit!r}")
         for name, dims in _ONLY_WITH_DIMS.items():
             if (value := getattr(self, name)) and dims != self.dims:
                 raise TorchcapsError(f"{name} does not apply to inputs of shape {self.shape}")

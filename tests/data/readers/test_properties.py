@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -136,11 +137,12 @@ def write_sample(folder, kind):
     changes=st.lists(st.tuples(st.floats(0, 1), st.binary(min_size=1, max_size=2)), max_size=3),
     cut=st.none() | st.floats(0, 1),
 )
-def test_damage_gives_usable_data_or_a_clear_error(kind, changes, cut):
+def test_damage_changes_no_more_than_it_must_or_gives_a_clear_error(kind, changes, cut):
     with scratch() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         source, path = write_sample(folder, kind)
-        content = io.BytesIO(path.read_bytes())
+        sound = load_data(source).train.images(slice(None))
+        content = io.BytesIO(original := path.read_bytes())
         size = len(content.getvalue())
         for place, new in changes:
             content.seek(int(place * size))
@@ -152,4 +154,10 @@ def test_damage_gives_usable_data_or_a_clear_error(kind, changes, cut):
             assert str(folder) in str(error)
         else:
             images = data.for_evaluation()[0].images(slice(None))
-            assert len(images) and images.min() >= 0 and images.max() <= 1
+            if kind in ("idx.gz", "npz", "png"):  # whose checksums show any damage to the pixels
+                assert torch.equal(images, sound)
+            elif kind in ("idx", "npy", "bin"):  # where each changed byte is at most one pixel
+                assert images.numel() == sound.numel()
+                assert (images.flatten() != sound.flatten()).sum() <= 2 * len(changes)
+            elif content.getvalue()[: None if cut is None else int(cut * size)] == original:
+                assert torch.equal(images, sound)

@@ -14,10 +14,10 @@ from torchcaps.data.request import Request
 from torchcaps.data.sample import BYTE
 from torchcaps.data.sources.layouts import ARRAYS, numbered_files, register_layout
 from torchcaps.errors import TorchcapsError
+from torchcaps.files import read_text
 from torchcaps.messages import reading
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-NAMES_FILE = "batches.meta.txt"
 _RECORD = 1 + 3 * 32 * 32
 
 
@@ -43,18 +43,11 @@ def _records(path: Path) -> Iterator[np.ndarray]:
         yield from stream_chunks(file, (size // _RECORD, _RECORD), np.dtype(np.uint8), path)
 
 
-def _class_names(folder: Path) -> Sequence[str]:
-    path = folder / NAMES_FILE
-    if not path.is_file():
-        return CLASSES
-    with reading(path):
-        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
-    return [name for line in lines if (name := labels.clean_name(line))]
-
-
 def read_batches(files: Sequence[Path]) -> Manifest:
     """The batches of one split."""
-    names, found = _class_names(files[0].parent), []
+    listed = files[0].with_name("batches.meta.txt")
+    lines = read_text(listed).splitlines() if listed.is_file() else CLASSES
+    names, found = [name for line in lines if (name := labels.clean_name(line))], []
     for path in files:
         codes = np.concatenate([records[:, 0].copy() for records in _records(path)])
         if codes.max() >= len(names):

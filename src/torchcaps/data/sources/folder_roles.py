@@ -16,7 +16,6 @@ _GENERIC = {
     *("unknown", "unlabeled", "unlabelled", "extra", "dev", "eval", "evaluation", "holdout"),
     *("pred", "predict", "prediction"),
 }
-_MAX_DEPTH = 4
 
 
 def _named_like_splits(listing: Listing) -> list[Listing]:
@@ -77,14 +76,6 @@ def _own_words(folder: Listing) -> tuple[str, ...]:
     return tuple(w for w in words(folder.name) if not split_named(w) and w not in _GENERIC)
 
 
-def _input_depth(folder: Listing, dims: int, limit: int = _MAX_DEPTH) -> int | None:
-    """How many folders down the first input lies."""
-    if any(has_input_suffix(file.name, dims) for file in folder.files):
-        return 0
-    depths = (_input_depth(one, dims, limit - 1) for one in (folder.folders[:8] if limit else ()))
-    return next((depth + 1 for depth in depths if depth is not None), None)
-
-
 def are_classes(nested: Sequence[Listing], inner: Sequence[Listing], request: Request) -> bool:
     """Whether folders that mention a split and have subfolders are classes, as `freight train` is.
 
@@ -95,17 +86,22 @@ def are_classes(nested: Sequence[Listing], inner: Sequence[Listing], request: Re
         return False
     if all(clean_name(folder.name) in (request.class_names or ()) for folder in inner):
         return True
-    if any(_input_depth(folder, request.dims) is None for folder in nested):
-        return False
     peers = [f for f in inner if not split_mentioned(f.name) and not _GENERIC & {*words(f.name)}]
-    depths = [depth for f in peers[:8] if (depth := _input_depth(f, request.dims)) is not None]
-    plain = [folder.name for folder in nested if not _own_words(folder)]
-    if not plain or request.group_folders:
-        return bool(depths) and (not plain or _input_depth(nested[0], request.dims) == 1)
-    if sum(depth > 0 for depth in depths) < 2:
+    peers = [folder for folder in peers if _holds_inputs(folder, request)]
+    if not peers or not all(_holds_inputs(folder, request) for folder in nested):
         return False
-    warn(
-        f"{nested[0].parent}: {format_list(plain)} is taken for a class, like the folders beside "
-        "it; if it is a split, name that folder itself"
-    )
-    return True
+    if not (plain := [folder.name for folder in nested if not _own_words(folder)]):
+        return True
+    if request.group_folders:  # then a split has a level more than a class
+        return any(is_flat(folder, request) for folder in nested[0].folders)
+    if is_likely := sum(not is_flat(folder, request) for folder in peers) > 1:
+        warn(
+            f"{nested[0].parent}: {format_list(plain)} is taken for a class, like the folders "
+            "beside it; if it is a split, name that folder itself"
+        )
+    return is_likely
+
+
+def _holds_inputs(folder: Listing, request: Request) -> bool:
+    files = (file for each in folder.walk() for file in each.files)
+    return any(has_input_suffix(file.name, request.dims) for file in files)

@@ -16,7 +16,7 @@ from torchcaps.data.manifest import Manifest, Manifests, Stack
 from torchcaps.data.request import Request
 from torchcaps.data.sources.layouts import ARRAYS, register_layout, warn_others_unused
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, warn
+from torchcaps.messages import warn
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -71,52 +71,37 @@ def read_pair(images: Path, answers: Path, names: Sequence[str] = ()) -> Manifes
     )
 
 
-def _set_name(path: Path) -> list[str]:
+def _set_name(path: Path) -> str:
     """What a file's name has in common with its partner's."""
     roles = ("image", "images", "label", "labels", "gz", "ubyte", "int", "float")
-    return [word for word in words(path.name) if word not in roles and not word.startswith("idx")]
-
-
-def _distinct(files: Sequence[Path]) -> list[Path]:
-    """Without the gzipped originals of files that lie unpacked beside them."""
-    plain = {tuple(words(path.name)) for path in files}
-    return [p for p in files if words(p.name)[-1] != "gz" or tuple(words(p.name)[:-1]) not in plain]
-
-
-def _pair(file: Path, files: Sequence[Path]) -> tuple[Path, Path]:
-    """The images and the labels, of which this file is one."""
-    wants_labels = not _holds_labels(file)
-    partners = [
-        path
-        for path in _distinct(files)
-        if _holds_labels(path) == wants_labels and _set_name(path) == _set_name(file)
-    ]
-    if len(partners) != 1:
-        raise TorchcapsError(
-            f"{file} needs one IDX file of {'labels' if wants_labels else 'images'} beside it, "
-            f"named in the same way; found {format_list(partners) or 'none'}"
-        )
-    return (file, partners[0]) if wants_labels else (partners[0], file)
+    return " ".join(w for w in words(path.name) if w not in roles and not w.startswith("idx"))
 
 
 @register_layout(rank=ARRAYS)
 def idx_files(listing: Listing, request: Request) -> Manifests | None:
     """One IDX file and its partner, or those of a folder, split by their names."""
-    if not (files := _distinct(list(filter(is_idx, listing.files)))):
+    if not any(map(is_idx, listing.files)):
         return None
-    if listing.is_file:
-        neighbours = list(filter(is_idx, Listing(listing.path.parent).files))
-        return {"train": read_pair(*_pair(listing.path, neighbours))}
     warn_others_unused(listing, "IDX files")
-    pairs: dict[str, tuple[Path, Path]] = {}
-    for file in files:
-        split = split_mentioned(file.name) or "train"
-        is_alone = sum(_set_name(other) == _set_name(file) for other in files) == 1
-        if is_alone and split == "test" and not _holds_labels(file) and len(files) > 1:
-            warn(f"{file} has no labels, so it is left out")
-        elif pairs.setdefault(split, pair := _pair(file, files)) != pair:
+    folder = Listing(listing.path.parent) if listing.is_file else listing
+    sets: dict[str, dict[bool, Path]] = {}
+    # A file that lies unpacked beside its gzipped original takes its place.
+    for file in sorted(filter(is_idx, folder.files), key=lambda path: path.suffix != ".gz"):
+        sets.setdefault(_set_name(file), {})[_holds_labels(file)] = file
+    found: Manifests = {}
+    for name in dict.fromkeys(map(_set_name, filter(is_idx, listing.files))):
+        pair, split = sets[name], "train" if listing.is_file else split_mentioned(name) or "train"
+        if list(pair) == [False] and split == "test" and len(sets) > 1:
+            warn(f"{pair[False]} has no labels, so it is left out")
+        elif len(pair) == 1:
+            [(has_labels, file)] = pair.items()
+            wanted = "images" if has_labels else "labels"
+            raise TorchcapsError(f"{file} needs one IDX file of {wanted} beside it, named alike")
+        elif split in found:
             raise TorchcapsError(
-                f"{listing} has several sets of IDX files for {split}: {format_list(files)}. "
+                f"{listing} has several sets of IDX files for {split}. "
                 "Name one file of images, or give each set its own folder."
             )
-    return {split: read_pair(*pair) for split, pair in pairs.items()} or None
+        else:
+            found[split] = read_pair(pair[False], pair[True])
+    return found or None

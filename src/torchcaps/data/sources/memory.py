@@ -43,8 +43,10 @@ class _SpooledSamples(Sequence[Sample]):
         return replace(self._rest[index], values=self._values[index])
 
 
-def read_arrays(images: Any, answers: Any, groups: Any, title: str, request: Request) -> Manifest:
-    """An array or a list of inputs, their labels, and their groups or None."""
+def read_arrays(
+    title: str, request: Request, images: Any, answers: Any, groups: Any = None
+) -> Manifest:
+    """An array or a list of inputs, their labels and any groups."""
     if not hasattr(answers, "__len__") or isinstance(answers, str):
         raise TorchcapsError(f"{title}: the labels must be an array or a list, not {answers!r}")
     if groups is not None:

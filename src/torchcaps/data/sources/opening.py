@@ -48,10 +48,8 @@ def open_source(source: Any, request: Request, title: str = "") -> Manifests:
         return _open_path_or_name(str(source), request)
     if isinstance(source, Mapping):
         return _open_mapping(source, request)
-    if isinstance(source, tuple | list) and len(source) == 2 and not _is_item(source[0]):
-        return {"train": memory.read_arrays(source[0], source[1], None, title, request)}
-    if isinstance(source, tuple | list) and len(source) == 3 and _is_triple(source):
-        return {"train": memory.read_arrays(source[0], source[1], source[2], title, request)}
+    if _are_columns(source):
+        return {"train": memory.read_arrays(title, request, *source)}
     if isinstance(source, np.ndarray | torch.Tensor):
         raise TorchcapsError("images need their labels: pass the pair (images, labels)")
     if hasattr(source, "__getitem__") or hasattr(source, "__iter__"):
@@ -62,21 +60,14 @@ def open_source(source: Any, request: Request, title: str = "") -> Manifests:
     )
 
 
-def _is_item(value: Any) -> bool:
-    """Whether this is an (image, label) of a list, and not the images of a pair."""
-    return isinstance(value, tuple) and len(value) == 2 and type(value[0]) is not type(value[1])
-
-
-def _is_triple(source: Any) -> bool:
-    """Whether these are images, labels and groups, and not three items of a list."""
-    if all(isinstance(item, tuple | list) and len(item) == 2 for item in source):
-        first, second = source[2]
-        return (
-            type(first) is type(second)
-            and np.isscalar(first)
-            and not has_input_suffix(str(first), 2)
-        )
-    return not isinstance(source[0], Mapping)
+def _are_columns(source: Any) -> bool:
+    """Whether this is (inputs, labels) or (inputs, labels, groups), and no list of cases."""
+    if not isinstance(source, tuple | list) or len(source) not in (2, 3):
+        return False
+    last = source[-1]  # labels and groups are all of one kind, unlike an input and its label
+    if isinstance(last, tuple | list) and len(last) == 2:
+        return type(last[0]) is type(last[1]) and not has_input_suffix(str(last[0]), 2)
+    return not isinstance(last, Mapping)
 
 
 def _open_path_or_name(text: str, request: Request) -> Manifests:
