@@ -75,22 +75,30 @@ def test_every_recorded_figure_has_a_valid_comparison(name):
     assert recorded and recorded.keys() <= names
 
 
-def test_each_harder_comparison_gets_its_data(tmp_path, monkeypatch):
-    harder, given = importlib.import_module("harder"), {}
+def test_the_harder_comparisons_build_the_networks_that_were_recorded(tmp_path, monkeypatch):
+    """A network's size depends on its data's shape and on its options, so both are checked."""
+    harder, given, flags = importlib.import_module("harder"), {}, []
+    for flag, shape in {"mnist": (28, 28), "fashion": (28, 28), "cifar": (32, 32, 3)}.items():
+        images = np.random.default_rng(0).integers(256, size=(40, *shape), dtype=np.uint8)
+        np.savez(tmp_path / f"{flag}.npz", x=images, y=[f"{flag} {n % 10}" for n in range(40)])
+        flags += [f"--{flag}", str(tmp_path / f"{flag}.npz")]
     monkeypatch.setattr(
         harder.trials, "_run", lambda name, _, __, data_of, ___: given.update({name: data_of(name)})
     )
-    flags = ["--mnist", "digits", "--fashion", "clothes", "--cifar", "photos"]
     recorded_by(harder, tmp_path, monkeypatch, *flags)
-    assert given == {
-        "fashion": "clothes",
-        "affnist": "generated-affnist:digits",
-        "multimnist": "multimnist:digits",
-        "overlapping": "multimnist:digits",
-        "controls": "multimnist:digits",
-        "cifar": "photos",
-        "grid": "photos",
-    }
+
+    sizes = {}
+    for title, each in harder.COMPARISONS.items():
+        data = load_data(given[title])
+        assert data.class_names[0].startswith("fashion") == (title == "fashion")
+        rows = resolve_rows(list(each.rows.values()), each.keywords["recipe"], {})
+        for key, row in zip(each.rows, rows, strict=True):
+            options = row.read_recipe().options
+            with torch.device("meta"):
+                model = create_model(row.model, data.preprocessing.shape, 10, **options)
+            sizes[f"{title}/{key}"] = sum(weight.numel() for weight in model.parameters())
+    recorded = harder.trials.figures.read(harder.trials.figures.FOLDER / "harder.json")
+    assert sizes == {name: run["parameters"] for name, run in recorded.items()}
 
 
 def test_the_affnist_runs_train_on_shifts_alone():
