@@ -10,19 +10,19 @@ theme:
 extra_css: [style.css]
 
 nav:
-  - Overview: index.md
+  - Start: index.md
   - Tutorial: tutorial.md
+  - Choosing a model: choosing.md
+  - Data:
+      - Sources of data: data.md
+      - Images: images.md
+      - Recordings: recordings.md
+      - Volumes: volumes.md
   - Guides:
-      - Which model should I use?: choosing.md
-      - Photographs: photographs.md
-      - Your own data: your-data.md
-      - Signals, volumes and medical files: signals.md
       - Training: training.md
-      - Evaluating and predicting: evaluation.md
-      - Your own network or routing: extending.md
-      - Comparing networks: comparing.md
-      - Analysis: analysis.md
-      - Layers: layers.md
+      - Evaluating and comparing: evaluation.md
+      - Reports: reports.md
+      - Layers and extending: extending.md
       - GPUs: gpu.md
       - Export: export.md
   - Reference:

@@ -25,9 +25,9 @@ VARIANTS = {
 }
 CLUTTER_NAMES = {
     "capsnet-1": "CapsNet, one iteration",
-    "capsnet-3": "CapsNet, three",
+    "capsnet-3": "CapsNet",
     "sharp-1": "`capsnet-small`, one iteration",
-    "sharp-3": "`capsnet-small`, three sharp ones",
+    "sharp-3": "`capsnet-small`, sharp",
     "cnn": "CNN",
 }
 PUBLISHED = {"capsnet": "99.75%", "ar-capsnet": "99.46%", "cnn": "99.61%"}
@@ -51,15 +51,17 @@ def recorded(group: str, file: str = "mnist", figure: str = "test") -> dict[str,
 
 
 def captioned(table: str, results: dict[str, dict[str, Any]]) -> str:
-    """The table over its processor. Where there are several, each is followed by its runs."""
-    runs = defaultdict(list)
-    for name, result in results.items():
-        runs[f"{result['hardware']}, in {result['precision']}"].append(NAMES.get(name, name))
+    """The table over its processor. Where there are several, each result must be one row."""
+    rows = defaultdict(list)
+    for row, result in enumerate(results.values(), 1):
+        rows[f"{result['hardware']}, {result['precision']}"].append(str(row))
     machines = [
-        f"{machine} ({', '.join(names)})" if len(runs) > 1 else machine
-        for machine, names in runs.items()
+        f"Row{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {machine}"
+        if len(rows) > 1
+        else machine
+        for machine, numbers in rows.items()
     ]
-    return f"{table}\n\n*Measured on {'; '.join(machines)}.*"
+    return f"{table}\n\n*{'. '.join(machines)}.*"
 
 
 def three_epochs() -> str:
@@ -74,12 +76,12 @@ def three_epochs() -> str:
         ]
         for model, result in results.items()
     ]
-    headings = ["test accuracy", "an epoch", "outside the step", "peak"]
+    headings = ["accuracy", "epoch", "overhead", "peak memory"]
     return captioned(figures.table(["network", *headings], rows), results)
 
 
 def minutes(result: dict[str, Any]) -> str:
-    return f"{result['seconds'] / 60:.1f} min"
+    return f"{result['seconds'] / 60:.1f}"
 
 
 def percents(results: dict[str, dict[str, Any]], figure: str) -> dict[str, str]:
@@ -92,7 +94,7 @@ def compared(
     """A row for each network, with a column of other figures for each keyword."""
     rows = [
         [
-            (NAMES | VARIANTS)[model],
+            (NAMES | VARIANTS)[model.rpartition("/")[2]],
             f"{result[figure]:.2%}",
             *(column.get(model, "") for column in beside.values()),
             f"{result['parameters']:,}",
@@ -101,7 +103,7 @@ def compared(
         ]
         for model, result in results.items()
     ]
-    headings = ["test accuracy", *beside, "parameters", "epochs", "time"]
+    headings = ["accuracy", *beside, "parameters", "epochs", "minutes"]
     return captioned(figures.table(["network", *headings], rows), results)
 
 
@@ -122,25 +124,17 @@ def affnist() -> str:
     )
 
 
-def _both_digits(group: str) -> str:
-    results = dict(sorted(recorded(group, "harder").items()))
+def overlapping() -> str:
+    results = {
+        f"{group}/{name}": result
+        for group in ("overlapping", "controls", "multimnist")
+        for name, result in sorted(recorded(group, "harder").items())
+    }
     beside = {
-        "for each digit": percents(results, "top_k_recall"),
+        "per digit": percents(results, "top_k_recall"),
         "by threshold": percents(results, "test"),
     }
     return compared(results, "top_k_accuracy", **beside)
-
-
-def overlapping() -> str:
-    return _both_digits("overlapping")
-
-
-def controls() -> str:
-    return _both_digits("controls")
-
-
-def multimnist() -> str:
-    return _both_digits("multimnist")
 
 
 def cifar() -> str:
@@ -154,22 +148,25 @@ def grid() -> str:
         return [f"{result['test']:.2%}", f"{result['parameters']:,}", minutes(result)]
 
     rows = [[L, *(cell for D in SIZES for cell in cells(results[f"{L}-{D}"]))] for L in DEPTHS]
-    headings = [heading for D in SIZES for heading in (f"D = {D}", "parameters", "time")]
-    return captioned(figures.table(["L", *headings], rows), results)
+    headings = [heading for D in SIZES for heading in (f"D = {D}", "parameters", "minutes")]
+    return captioned(figures.table(["`depth`", *headings], rows), results)
 
 
 def small() -> str:
-    return _by_seed(recorded("small"))
-
-
-def efficient() -> str:
-    return _by_seed(recorded("efficient"))
-
-
-def _by_seed(results: dict[str, dict[str, Any]]) -> str:
-    rows = [[seed, f"{r['test']:.2%}", r["epochs"], minutes(r)] for seed, r in results.items()]
-    rows.append(["mean", f"{statistics.mean(r['test'] for r in results.values()):.3%}", "", ""])
-    headings = ["seed", "test accuracy", "epochs", "time"]
+    rows, results = [], {}
+    for group, model in {"small": "ar-capsnet-small", "efficient": "efficient-capsnet"}.items():
+        runs = recorded(group)
+        results |= {f"{group}/{seed}": run for seed, run in runs.items()}
+        rows.append(
+            [
+                f"`{model}`",
+                f"{statistics.mean(run['test'] for run in runs.values()):.3%}",
+                ", ".join(f"{100 * run['test']:.2f}" for run in runs.values()),
+                ", ".join(str(run["epochs"]) for run in runs.values()),
+                max((minutes(run) for run in runs.values()), key=float),
+            ]
+        )
+    headings = ["network", "accuracy", "by seed", "epochs", "minutes"]
     return captioned(figures.table(headings, rows), results)
 
 
@@ -185,17 +182,17 @@ def ablation() -> str:
                 f"{statistics.mean(scores):.2f}% ± {statistics.stdev(scores):.2f}",
                 ", ".join(f"{score:.2f}" for score in scores),
                 published,
-                f"{statistics.median(run['seconds'] for run in runs) / 60:.1f} min",
+                f"{statistics.median(run['seconds'] for run in runs) / 60:.1f}",
             ]
         )
-    headings = ["iterations", "decoder", "test accuracy", "by seed", "published", "median time"]
+    headings = ["iterations", "decoder", "accuracy", "by seed", "published", "median minutes"]
     return captioned(figures.table(headings, rows), results)
 
 
 def _moved() -> equivariance.Summaries:
     """The recorded equivariance, with the networks' titles in place of their folders."""
     titles = {f"equal-time/{model}": title for model, title in NAMES.items()}
-    titles["unaugmented/ar-capsnet"] = "AR CapsNet, no augmentation"
+    titles["unaugmented/ar-capsnet"] = "AR CapsNet, unaugmented"
     results = {}
     for name, result in figures.read(figures.FOLDER / "equivariance.json").items():
         run, comma, kind = name.partition(",")
@@ -210,7 +207,12 @@ def ratios() -> str:
 
 
 def cosines() -> str:
-    return equivariance.cosine_table(_moved())
+    def cell(axes: list[list[float]]) -> str:
+        return ", ".join(f"{mean:+.2f} ({share:.0%})" for mean, share in axes).replace("-", "−")
+
+    results = {name: result["cosines"] for name, result in _moved().items()}
+    rows = [[name, *map(cell, kinds.values())] for name, kinds in results.items()]
+    return figures.table(["network", *results["CapsNet"]], rows)
 
 
 def other_sizes() -> str:
@@ -244,17 +246,17 @@ def heads() -> str:
     pair = results["capsule-head"], results["pooled-head"]
     shares = {
         "both named, side by side": "side_by_side_both",
-        "both named, one above the other": "one_above_both",
-        "evidence on the object's side, side by side": "side_by_side_evidence",
-        "evidence on the object's side, one above the other": "one_above_evidence",
+        "both named, stacked": "one_above_both",
+        "evidence, side by side": "side_by_side_evidence",
+        "evidence, stacked": "one_above_evidence",
         "test pictures called familiar": "own_familiar",
-        "ETH-80's pictures called familiar": "others_familiar",
+        "ETH-80 called familiar": "others_familiar",
     }
     rows = [
-        ["accuracy, with its 95% interval", *map(_with_interval, pair)],
-        ["the interval of the difference, in points", _difference(pair[0]), ""],
+        ["accuracy", *map(_with_interval, pair)],
+        ["difference", _difference(pair[0]), ""],
         *([title, *(f"{each[key]:.0%}" for each in pair)] for title, key in shares.items()),
-        ["AUROC of familiarity, between those two", *(f"{each['auroc']:.3f}" for each in pair)],
+        ["ROC AUC of familiarity", *(f"{each['auroc']:.3f}" for each in pair)],
     ]
     return captioned(figures.table(["", "`capsule-head`", "`pooled-head`"], rows), results)
 
@@ -270,7 +272,12 @@ def routings() -> str:
         ]
         for name, result in results.items()
     ]
-    headings = ["validation accuracy", "both, side by side", "both, one above", "evidence"]
+    headings = [
+        "validation accuracy",
+        "both, side by side",
+        "both, stacked",
+        "evidence, side by side",
+    ]
     return captioned(figures.table(["routing", *headings], rows), results)
 
 
@@ -280,8 +287,8 @@ def signals() -> str:
         ours, control = results[f"{name}/capsule-head"], results[f"{name}/pooled-head"]
         cells = _with_interval(ours), _with_interval(control), _difference(ours), published
         rows.append([name, *cells, minutes(ours)])
-    headings = ["`capsule-head`", "`pooled-head`", "difference", "InceptionTime", "time"]
-    return captioned(figures.table(["test accuracy", *headings], rows), results)
+    headings = ["`capsule-head`", "`pooled-head`", "difference", "InceptionTime", "minutes"]
+    return captioned(figures.table(["set", *headings], rows), results)
 
 
 def viewpoints() -> str:
@@ -308,7 +315,7 @@ def clutter() -> str:
         even = f"{result['evenness']:.2%}" if "evenness" in result else ""
         rows.append([CLUTTER_NAMES[name], even, *accuracies])
         if result["clean"]["difference"] is not None:
-            rows.append(["*its lead over one*", "", *(_difference(result[key]) for key in spoilt)])
+            rows.append(["*difference*", "", *(_difference(result[key]) for key in spoilt)])
     return captioned(figures.table(["network", "evenness", *spoilt], rows), results)
 
 
@@ -330,18 +337,8 @@ def clutter_shares() -> str:
 
 def filled(text: str) -> str:
     """The page with what lies between `<!-- NAME -->` and `<!-- end -->` made anew."""
-    on_mnist = (efficient, small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
-    on_harder_data = (
-        clutter,
-        clutter_shares,
-        affnist,
-        overlapping,
-        controls,
-        multimnist,
-        fashion,
-        cifar,
-        grid,
-    )
+    on_mnist = (small, equal_time, three_epochs, ablation, ratios, cosines, other_sizes)
+    on_harder_data = (clutter, clutter_shares, affnist, overlapping, fashion, cifar, grid)
     of_heads = (heads, routings, signals, viewpoints)
     tables = {table.__name__: table for table in (*on_mnist, *on_harder_data, *of_heads)}
     return re.sub(

@@ -1,4 +1,4 @@
-"""Takes the README's picture from a report. It needs Playwright, and chromium on the PATH.
+"""Takes the manual's picture of a report. It needs Playwright, and chromium on the PATH.
 
 python scripts/report_picture.py report.html docs/images/report.png
 """
@@ -26,7 +26,7 @@ _KEEP_ONE = """index => document.querySelector('.mistaken').replaceChildren(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Takes the README's picture from a report.")
+    parser = argparse.ArgumentParser(description="Takes the manual's picture of a report.")
     parser.add_argument("report", type=Path, help="of a run on photographs")
     parser.add_argument("picture", type=Path, help="the PNG file to write")
     parser.add_argument("--mistake", type=int, default=0, help="which one to show, from 0")

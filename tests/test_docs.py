@@ -16,10 +16,12 @@ from unittest import mock
 
 import pytest
 from cyclopts import CycloptsError
+from PIL import Image
 from reference_pages import END, START, command_line
 from support.docs import FENCE, PAGES, ROOT, blocks, commands, run_python
 
 from torchcaps import cli
+from torchcaps.data import load_data
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 RUN, SHOWN = {"python", "bash"}, {"text"}
@@ -78,18 +80,30 @@ def test_the_tutorial_runs_and_its_pictures_show_what_it_says(empty_folder):
     a, b = found["v"]
     assert a.norm() > 0.75 and b.norm() < 0.1
     assert a[1].atan2(a[0]).rad2deg().item() == pytest.approx(30, abs=3)
-    images = found["test_images"]
+    images, labels = found["test_images"], found["test_labels"]
+    for name in ("capsnet", "sharp", "ar_capsnet"):
+        assert (found[name](images).scores.argmax(dim=1) == labels).float().mean() > 0.9, name
     error, variance = (found["redrawn"] - images).square().mean(), images.var(dim=0).mean()
     assert error < 0.6 * variance
     shares = found["routing"].maps[-1].mean(axis=(0, 1, 2))
     assert shares.argmax() == 3 and shares.max() < 0.15
     shares = found["chosen"].maps[-1].mean(axis=(0, 1, 2))
     assert shares.argmax() == 3 and shares.max() > 0.2
+    assert found["chosen"].largest[0, -1] > 0.5
     assert found["attended"].max() > 0.5
 
     importlib.import_module("tutorial_pictures").draw(found, empty_folder)
     shown = re.findall(r"\(images/(.*?)\)", TUTORIAL.read_text(encoding="utf-8"))
     assert {path.name for path in empty_folder.iterdir()} == set(shown)
+
+
+def test_the_picture_of_both_papers_can_be_drawn(tmp_path):
+    script, digits = importlib.import_module("papers_picture"), load_data("mnist-sample").train
+    few = digits.subset(slice(64))
+    models = {name: script.trained(name, few, epochs=1) for name in script.NETWORKS}
+    script.draw(models, script.typical(few.images(slice(None))), tmp_path / "papers.png")
+    with Image.open(tmp_path / "papers.png") as drawn, Image.open(script.PICTURE) as shown:
+        assert drawn.size == pytest.approx(shown.size, rel=0.05)
 
 
 class Parsed(Exception):
