@@ -18,11 +18,11 @@ from cyclopts import App, Argument
 from torchcaps import cli
 from torchcaps.models import list_models
 from torchcaps.models.registry import model_entry
-from torchcaps.training.recipe_files import flattened
+from torchcaps.settings import flattened
 
 DOCS = Path(__file__).parents[1] / "docs"
 START, END = "<!-- Written by scripts/reference_pages.py -->", "<!-- end -->"
-SITUATIONS = {"backbone": "--backbone", "signals": "--dims 1", "volumes": "--dims 3"}
+PRESETS = {"backbone": "--backbone", "signals": "--dims 1", "volumes": "--dims 3"}
 
 
 @cache
@@ -79,15 +79,15 @@ def recipes() -> Iterator[str]:
     for name in sorted(file.name.removesuffix(".toml") for file in folder.iterdir()):
         text = (folder / f"{name}.toml").read_text(encoding="utf-8")
         settings = tomllib.loads(text)
-        base, situations = settings.pop("base"), settings.pop("situations", {})
+        base, presets = settings.pop("base"), settings.pop("presets", {})
         yield f"## {name}"
         summary = markdown(text.splitlines()[0].removeprefix("#"))
         yield summary + ("" if base == "none" else f" It builds on [`{base}`](#{base}).")
         rows = [["every network", assignments(settings)], *own_settings(name)]
-        for situation, changes in situations.items():
-            flag = f"with `{SITUATIONS[situation]}`"
+        for preset, changes in presets.items():
+            flag = f"with `{PRESETS[preset]}`"
             rows.append([f"every network {flag}", assignments(changes)])
-            rows += [[f"{models} {flag}", own] for models, own in own_settings(situation)]
+            rows += [[f"{models} {flag}", own] for models, own in own_settings(preset)]
         yield table(["for", "settings"], rows)
 
 

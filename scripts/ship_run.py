@@ -19,7 +19,7 @@ def main() -> None:
     record = json.loads((given.run / layout.RECORD).read_text(encoding="utf-8"))
     data = record["training"]["data"]
     data["source"] = given.data
-    del data["location"]  # A path on the machine that trained it.
+    data["location"] = {"name": given.data}  # In place of a path on the machine that trained it.
     weights, _ = layout.read_tensors(given.run / layout.WEIGHTS)
     weights |= {name: each.half() for name, each in weights.items() if name.startswith("decoder.")}
 

@@ -98,7 +98,7 @@ def test_the_affnist_runs_train_on_shifts_alone():
     rows = resolve_rows(list(affnist.rows.values()), affnist.keywords["recipe"], {})
     assert len(rows) == 4 and "settings" not in affnist.keywords
     for row in rows:
-        assert replace(row.read_recipe().augmentation, shift=0, fade=0) == Augmentation()
+        assert replace(row.sources.resolve().augmentation, shift=0, fade=0) == Augmentation()
 
 
 def test_a_run_with_two_labels_is_also_counted_by_its_two_highest_scores(tmp_path, monkeypatch):

@@ -1,14 +1,17 @@
 """Writing a file whole or not at all, with errors that name it."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import reading
 
 PathLike = str | os.PathLike[str]
 
@@ -99,10 +102,10 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
 def read_text(path: Path) -> str:
-    try:
+    with reading(path):
         return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TorchcapsError(f"{path} cannot be read: {error.strerror or error}") from error
-    except UnicodeDecodeError as error:
-        raise TorchcapsError(f"{path} is damaged, or is not UTF-8 text: {error}") from error

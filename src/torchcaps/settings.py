@@ -1,9 +1,11 @@
-"""Checks values from Python, JSON, TOML or the command line against type annotations."""
+"""Tables of settings from Python, JSON, TOML or the command line, checked against annotations."""
 
+import json
 import math
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -43,6 +45,46 @@ def as_table(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TorchcapsError(f"{name}: expected a table, received {value!r}")
     return dict(value)
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`over` laid on `under`, table by table. A key `a.b` stands for `b` in the table `a`."""
+    result = dict(under)
+    for key, value in over.items():
+        name, dot, rest = str(key).partition(".")
+        value = {rest: value} if dot else value
+        if isinstance(value, Mapping):
+            below = result.get(name)
+            value = merged(below if isinstance(below, Mapping) else {}, value)
+        result[name] = value
+    return result
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The inverse of `merged`: tables become keys such as `a.b`."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        is_table = isinstance(value, dict)
+        flat |= flattened(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
+    return flat
+
+
+def without_none(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value is not None}
+
+
+def as_json(value: Any) -> Any:
+    """The value as it comes back from a record: tuples as lists, NumPy's numbers as Python's."""
+    return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__repr__)()))
+
+
+@contextmanager
+def prefixed(context: str) -> Iterator[None]:
+    """Says where a mistake lies, before the message of its error."""
+    try:
+        yield
+    except TorchcapsError as error:
+        raise TorchcapsError(f"{context}: {error}") from error
 
 
 def checked(name: str, kind: Any, value: Any, **bounds: float) -> Any:

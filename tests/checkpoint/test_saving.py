@@ -130,8 +130,9 @@ def test_a_truncated_file_is_named(run, name, share):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda r: r.update(format_version=2), "format version 2, newer .* upgrade"),
+        (lambda r: r.update(format_version=3), "format version 3, newer .* upgrade"),
         (lambda r: r.pop("format_version"), "no format version"),
+        (lambda r: r.update(task="detect"), "task: expected one of classify"),
         (lambda r: r.pop("class_names"), "'class_names' is missing"),
         (lambda r: r["class_names"].pop(), "2 class names"),
         (lambda r: r["model"].update(name="future"), "needs a newer torchcaps"),

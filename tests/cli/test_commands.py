@@ -155,7 +155,7 @@ def test_info(command):
         ("predict run run/run.json", "not an image"),
         ("predict run pictures --capsules", "--json or --csv"),
         ("predict run pictures --csv bars.npz", "not a file of predictions"),
-        ("predict run pictures --csv absent/out.csv", "does not exist"),
+        ("predict run pictures --csv bars.npz/out.csv", "is not a folder that is writable"),
     ],
 )
 def test_a_mistake_gets_a_line_or_two_and_a_status(command, folder, line, message):

@@ -15,8 +15,8 @@ from support.runs import RECIPE, Command, assert_same_weights, bars, save_bars
 
 from torchcaps import TorchcapsError, TorchcapsWarning, cli, load, register_model
 from torchcaps.checkpoint import read_run
+from torchcaps.checkpoint.digests import read_digests
 from torchcaps.checkpoint.layout import read_tensors
-from torchcaps.checkpoint.provenance import read_digests
 from torchcaps.comparison import Row, compare
 from torchcaps.inference import evaluate
 from torchcaps.inference.cases import open_cases

@@ -118,7 +118,8 @@ def test_trained_images_and_groups_are_counted(trained, tmp_path):
 def test_an_older_run_says_that_it_cannot_know(project, monkeypatch, caplog):
     record = json.loads((project / "run/run.json").read_text())
     data = load_data(project / "data/list.csv", label_column="checked", split_column="part")
-    record["training"]["data"] = {"source": "data/list.csv", "fingerprint": data.fingerprint()}
+    known = {"source": "data/list.csv", "fingerprint": data.fingerprint()}
+    record["format_version"], record["training"]["data"] = 1, known | {"train": 14, "validation": 2}
     (project / "run/run.json").write_text(json.dumps(record))
     monkeypatch.chdir(project)
     with pytest.warns(TorchcapsWarning, match="cannot know.*--label-column"):

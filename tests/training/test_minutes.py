@@ -62,7 +62,7 @@ def test_only_the_time_spent_training_counts_across_stops(rates, tmp_path):
 
 def test_the_later_length_replaces_the_earlier(tmp_path):
     def length(recipe, model, **overrides):
-        found = read_recipe(recipe, model, overrides).fitted(1000)
+        found = read_recipe(recipe, model, overrides).resolve().fitted(1000)
         return found.epochs, found.minutes
 
     mine = tmp_path / "mine.toml"

@@ -15,37 +15,39 @@ from torchcaps.training.recipe_files import read_recipe
 
 def from_text(tmp_path, text, model="capsnet", **overrides):
     (tmp_path / "mine.toml").write_text(text)
-    return read_recipe(tmp_path / "mine.toml", model, overrides)
+    return read_recipe(tmp_path / "mine.toml", model, overrides).resolve()
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("name", ["default", "digits", "long", "paper", "photos"])
 def test_shipped_recipes_flip_only_photographs_and_survive_their_record(name, model):
-    recipe = read_recipe(name, model, {}).fitted(1000)
+    recipe = read_recipe(name, model, {}).resolve().fitted(1000)
     assert recipe.augmentation.flip == (name == "photos")
     assert parse(Recipe, asdict(recipe)) == recipe
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_default_adapts_to_the_data(model):
-    recipe = read_recipe("default", model, {})
+    recipe = read_recipe("default", model, {}).resolve()
     assert recipe.validation_limit <= 2000
     assert 30 < recipe.fitted(3600).epochs * 3600 / 700 < 90  # Seconds for the sample.
     few = recipe.fitted(270)
     assert few.epochs * math.ceil(270 / few.batch_size) >= recipe.min_steps > 0
-    short = read_recipe("default", model, {"epochs": 3})
+    short = read_recipe("default", model, {"epochs": 3}).resolve()
     assert short.fitted(270).batch_size == 16
     assert short.fitted(270).learning_rate < short.fitted(58_000).learning_rate
     assert short.fitted(58_000) == short
 
 
 def test_a_batch_size_that_is_asked_for_stays(tmp_path):
-    assert read_recipe("default", "cnn", {"batch_size": 100}).fitted(101).batch_size == 100
+    assert (
+        read_recipe("default", "cnn", {"batch_size": 100}).resolve().fitted(101).batch_size == 100
+    )
     assert from_text(tmp_path, "batch_size = 64\nepochs = 1").fitted(101).batch_size == 64
 
 
 def test_the_first_papers_schedule():
-    recipe = read_recipe("paper", "capsnet", {}).fitted(60_000)
+    recipe = read_recipe("paper", "capsnet", {}).resolve().fitted(60_000)
     assert (recipe.optimizer, recipe.batch_size, recipe.augmentation.shift) == ("adam", 128, 2)
     assert recipe.epochs * 60_000 == 300_000 * 128
     rates = [learning_rate(recipe, step, 469) for step in (0, 1000, 4000, 400_000)]
@@ -53,7 +55,7 @@ def test_the_first_papers_schedule():
 
 
 def test_the_second_papers_schedule_and_optimiser():
-    recipe = read_recipe("paper", "ar-capsnet", {}).fitted(54_000)
+    recipe = read_recipe("paper", "ar-capsnet", {}).resolve().fitted(54_000)
     assert (recipe.epochs, recipe.batch_size, recipe.options) == (20, 100, {"dropout": 0.5})
     rates = [learning_rate(recipe, step, 540) for step in (0, 10_000, 26_999, 27_000)]
     assert rates == pytest.approx([1e-3, 5e-4, 1e-3 / 3.6999, 1e-3 / 3.7 / 2])
@@ -121,7 +123,7 @@ def test_a_file_builds_on_its_base_and_overrides_win(tmp_path):
     assert recipe.options == {"iterations": 2, "leaky": True}
     other = from_text(tmp_path, text, "ar-capsnet")
     assert (other.optimizer, other.batch_size, other.learning_rate) == ("rmsprop", 50, 0.5)
-    assert from_text(tmp_path, "") == read_recipe("default", "capsnet", {})
+    assert from_text(tmp_path, "") == read_recipe("default", "capsnet", {}).resolve()
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,17 @@ from torchcaps.training.recipe_files import read_recipe
 
 def test_a_given_rate_is_never_rescaled(tmp_path):
     (tmp_path / "mine.toml").write_text("learning_rate = 5e-4")
-    given = read_recipe("default", "capsnet", {"learning_rate": 5e-4, "epochs": 1}).fitted(100)
-    in_file = read_recipe(tmp_path / "mine.toml", "capsnet", {"epochs": 1}).fitted(100)
+    given = (
+        read_recipe("default", "capsnet", {"learning_rate": 5e-4, "epochs": 1})
+        .resolve()
+        .fitted(100)
+    )
+    in_file = read_recipe(tmp_path / "mine.toml", "capsnet", {"epochs": 1}).resolve().fitted(100)
     assert (given.batch_size, given.learning_rate) == (16, 5e-4)
     assert in_file == given
-    assert read_recipe("paper", "capsnet", {"learning_rate": 1e-8}).min_learning_rate == 1e-8
+    assert (
+        read_recipe("paper", "capsnet", {"learning_rate": 1e-8}).resolve().min_learning_rate == 1e-8
+    )
 
 
 def test_fine_tuning_keeps_the_runs_options_unless_the_user_gives_others(tmp_path):

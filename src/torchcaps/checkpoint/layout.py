@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from torchcaps.errors import TorchcapsError
-from torchcaps.files import replacing
+from torchcaps.files import read_text, replacing
+from torchcaps.messages import reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # `migration.py` brings older records up to it.
 
 RECORD = "run.json"
 WEIGHTS = "model.safetensors"
@@ -39,19 +40,21 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the notes of a file."""
-    try:
-        with safe_open(path, "pt") as file:
-            notes = json.loads((file.metadata() or {}).get(_NOTES, '{"format_version": 1}'))
-            check_version(path, notes)
-            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
-    except OSError as error:
-        raise TorchcapsError(f"{path} cannot be read: {error.strerror or error}") from error
-    except (SafetensorError, json.JSONDecodeError) as error:
-        raise TorchcapsError(f"{path} is damaged or cut short: {error}") from error
+    """The tensors and the notes of a file. One that another program wrote has no notes."""
+    with reading(path), safe_open(path, "pt") as file:
+        header = (file.metadata() or {}).get(_NOTES)
+        notes = _versioned(path, header) if header else {}
+        return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
 
 
-def check_version(path: Path, content: object) -> None:
+def read_json(path: Path) -> dict[str, Any]:
+    """A record of any format that this torchcaps reads, as it is stored."""
+    with reading(path):
+        return _versioned(path, read_text(path))
+
+
+def _versioned(path: Path, text: str) -> dict[str, Any]:
+    content = json.loads(text)
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
         raise TorchcapsError(f"{path} was not written by torchcaps: it has no format version")
@@ -60,3 +63,4 @@ def check_version(path: Path, content: object) -> None:
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
             "torchcaps reads: upgrade torchcaps"
         )
+    return content

@@ -5,16 +5,18 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torchcaps
 from torchcaps import files
 from torchcaps.checkpoint import layout
+from torchcaps.checkpoint.migration import upgraded_run
 from torchcaps.checkpoint.shipped import SHIPPED, run_folder
 from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
+from torchcaps.messages import reading
 from torchcaps.models import Classifier
-from torchcaps.settings import checked
+from torchcaps.settings import checked, prefixed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +81,10 @@ def read_record(run: files.PathLike) -> Run:
             raise TorchcapsError(f"the run folder {folder} does not exist{hint}")
         reason = f"it has no {layout.RECORD}" if folder.is_dir() else "it is a file"
         raise TorchcapsError(f"{folder} is not a run folder: {reason}")
-    record = _parse(path, files.read_text(path))
-    layout.check_version(path, record)
-    try:
+    record = layout.read_json(path)
+    with reading(path), prefixed(f"{path} cannot be used"):
+        record = upgraded_run(record)
+        checked("task", Literal["classify"], record["task"])
         model = _entry(record, "model", dict)
         found = Run(
             path=folder,
@@ -92,12 +95,10 @@ def read_record(run: files.PathLike) -> Run:
             preprocessing=Preprocessing.from_dict(_entry(record, "preprocessing", dict)),
             training=_entry(record, "training", dict),
             familiarity_threshold=checked(
-                "familiarity_threshold", float | None, record.get("familiarity_threshold")
+                "familiarity_threshold", float | None, record["familiarity_threshold"]
             ),
         )
         _check_agreement(found.options, found.class_names, found.preprocessing)
-    except TorchcapsError as error:
-        raise TorchcapsError(f"{path} cannot be used: {error}") from error
     return found
 
 
@@ -116,6 +117,7 @@ def record_text(model: Classifier, training: Mapping[str, Any]) -> str:
         "torchcaps_version": torchcaps.__version__,
         "model": {"name": model.name, "options": options},
         "class_names": class_names,
+        "task": "classify",
         "multi_label": bool(model.multi_label),
         "preprocessing": preprocessing.to_dict(),
         "familiarity_threshold": model.familiarity_threshold,
@@ -144,20 +146,10 @@ def _entry(table: Mapping[str, Any], key: str, kind: type) -> Any:
     return table[key]
 
 
-def _parse(where: object, text: str) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise TorchcapsError(f"{where} is damaged or cut short: {error}") from error
-    if not isinstance(content, dict):
-        raise TorchcapsError(f"{where} is damaged: it is not a JSON object")
-    return content
-
-
 def _read_metrics(path: Path) -> tuple[dict[str, Any], ...]:
-    lines = files.read_text(path).split("\n") if path.exists() else []
-    return tuple(
-        _parse(f"line {number} of {path}", line)
-        for number, line in enumerate(lines, start=1)
-        if line.strip()
-    )
+    metrics = []
+    for number, line in enumerate(files.read_text(path).split("\n") if path.exists() else [], 1):
+        if line.strip():
+            with reading(f"line {number} of {path}"):
+                metrics.append({**json.loads(line)})
+    return tuple(metrics)

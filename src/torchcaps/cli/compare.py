@@ -50,7 +50,7 @@ def compare(
             seeds=seeds,
             folds=folds,
             seed=seed,
-            data_options=data_options,
+            **data_options,
             **recipe_flags.keywords(*(row.model for row in rows)),
             **machine_flags.keywords(),
         )

@@ -43,12 +43,12 @@ def train(
             model,
             data,
             out=out,
-            data_options=data_options,
             seed=seed,
             init=init,
             resume=resume,
             overwrite=overwrite,
             callbacks=[training.TensorBoard()] if tensorboard else [],
+            **data_options,
             **recipe_flags.keywords(model),
             **machine_flags.keywords(),
         )

@@ -8,16 +8,19 @@ from typing import Any
 
 from torchcaps import files
 from torchcaps.checkpoint import layout
+from torchcaps.checkpoint.migration import upgraded_comparison
+from torchcaps.comparison import page, tables
 from torchcaps.comparison.results import Outcome
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.csv_files import write_rows
 from torchcaps.training.resuming import describe_changes
 
 RECORD = "comparison.json"
 JSON, CSV, PAGE, CASES = "results.json", "results.csv", "results.html", "cases.csv"
 
 
-def read_record(folder: Path, request: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The record of this very comparison, or None for a folder where it can start."""
+def read_record(folder: Path, request: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of this very comparison, which is empty in a folder where it can start."""
     path = folder / RECORD
     if os.path.lexists(folder) and not folder.is_dir():
         raise TorchcapsError(f"{folder} is a file, and a comparison needs a folder")
@@ -28,12 +31,8 @@ def read_record(folder: Path, request: Mapping[str, Any]) -> dict[str, Any] | No
                     f"{folder} holds {name} but no comparison, and is left alone: "
                     "choose another --out"
                 )
-        return None
-    try:
-        record = json.loads(files.read_text(path))
-    except json.JSONDecodeError as error:
-        raise TorchcapsError(f"{path} is damaged or cut short: {error}") from error
-    layout.check_version(path, record)
+        return {"format_version": layout.FORMAT_VERSION, "request": request, "data": {}, "rows": {}}
+    record = upgraded_comparison(layout.read_json(path))
     if not all(isinstance(record.get(key), dict) for key in ("request", "data", "rows")):
         raise TorchcapsError(f"{path} is damaged: it is not the record of a comparison")
     if changes := describe_changes(record["request"], request):
@@ -51,7 +50,6 @@ def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcom
     new one. So rows can be added, dropped or mended, and no result is taken for another's.
     """
     record = read_record(folder, request)
-    record = record or {"format_version": 1, "request": request, "data": {}, "rows": {}}
     designs = {json.dumps(each.row.record["data"]): each.design for each in outcomes}
     if record["data"] and not designs.keys() & record["data"].keys():
         raise TorchcapsError(
@@ -70,5 +68,12 @@ def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcom
         name = next(known, f"{len(rows) + 1}-{row.model}")
         rows[name] = row.record
         places.append(folder / name)
-    files.write_text(folder / RECORD, json.dumps(record, indent=2) + "\n")
+    files.write_json(folder / RECORD, record)
     return places
+
+
+def write_results(folder: Path, result: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
+    files.write_json(folder / JSON, result)
+    write_rows(folder / CSV, tables.result_rows(result))
+    write_rows(folder / CASES, tables.case_rows(outcomes))
+    files.write_text(folder / PAGE, page.render(result))

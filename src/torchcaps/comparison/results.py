@@ -1,8 +1,7 @@
 """From each training's scores to the result of a comparison."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,8 @@ from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.rows import ResolvedRow
 from torchcaps.inference.evaluation import figures
 from torchcaps.inference.statistics import accuracy_interval, difference_interval
-from torchcaps.tasks import task_for
-from torchcaps.training.plan import as_json
-from torchcaps.training.recipe_files import flattened
+from torchcaps.settings import as_json, flattened
+from torchcaps.tasks.base import mean
 
 # Means over a row's trainings.
 FIGURES = ("balanced_accuracy", "top_k_accuracy", "roc_auc", "seconds", "epochs")
@@ -36,7 +34,7 @@ class Outcome:
 
     def add(self, trial: Trial, run: Run, scores: Tensor) -> None:
         assert trial.data.test is not None
-        task, labels = task_for(run.multi_label), trial.data.test.labels
+        task, labels = trial.data.task, trial.data.test.labels
         measured = figures(scores, labels, run.class_names, trial.data.test.groups)
         self.answers.append(task.answer(scores))
         self.correct.append(task.correct(scores, labels).numpy())
@@ -84,7 +82,7 @@ def _row(outcome: Outcome, first: Outcome, design: Design) -> dict[str, Any]:
         hits = outcome.hits()
         row["accuracy"] = hits.mean()
         row["accuracy_interval"] = interval(hits, design, accuracy_interval, 0.0)
-        row |= {key: _mean(run.get(key) for run in outcome.runs) for key in FIGURES}
+        row |= {key: mean(run.get(key) for run in outcome.runs) for key in FIGURES}
         if outcome is not first and first.error is None:
             gains = hits - first.hits()
             low, high = row["difference_interval"] = interval(
@@ -100,11 +98,6 @@ def _row(outcome: Outcome, first: Outcome, design: Design) -> dict[str, Any]:
         "settings": flattened(outcome.row.settings) | outcome.row.data_options,
         "runs": outcome.runs,
     }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
 
 
 def _notes(outcomes: Sequence[Outcome], design: Design, result: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,6 @@
 """The rows of a comparison: what each trains, and what is made equal among them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
@@ -15,13 +14,12 @@ from torchcaps.messages import unknown
 from torchcaps.models.config import FROM_DATA
 from torchcaps.models.registry import model_entry
 from torchcaps.ops.backends import Backend
-from torchcaps.settings import as_table
-from torchcaps.training.plan import Plan, as_json, check_settings, make_plan
-from torchcaps.training.recipe import Recipe
-from torchcaps.training.recipe_files import flattened, merged, own_recipe, read_recipe
-from torchcaps.training.trainer import situation_of
+from torchcaps.settings import as_json, as_table, flattened, merged, prefixed
+from torchcaps.training.plan import Plan, make_plan
+from torchcaps.training.recipe import LENGTHS, Recipe
+from torchcaps.training.recipe_files import RecipeSources, read_recipe
+from torchcaps.training.request import Request
 
-_LENGTHS = ("epochs", "minutes")
 _VALIDATION = ("validation", "validation_limit", "validation_from")
 _OF_DATA = ("image_size", "fit")  # The keywords of `load_data` that leave the cases as they are.
 
@@ -52,47 +50,30 @@ class ResolvedRow:
     name: str
     model: str
     recipe: PathLike
-    settings: dict[str, Any]  # As a recipe has them, with the model's under "options".
+    sources: RecipeSources
     data_options: dict[str, Any]
     has_own_length: bool
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """As a recipe has them, with the model's under "options"."""
+        return self.sources.overrides
+
+    @property
     def record(self) -> dict[str, Any]:
         """All that its runs depend on, beyond what the rows share."""
-        recipe = own_recipe(self.recipe) or str(self.recipe)
-        row = {"model": self.model, "recipe": recipe, "settings": self.settings}
+        row = {"model": self.model, "recipe": self.sources.record, "settings": self.settings}
         return as_json(row | {"data": self.data_options})
-
-    def read_recipe(self, dims: int | None = None) -> Recipe:
-        with _naming(self.name):
-            situation = situation_of(
-                read_recipe(self.recipe, self.model, self.settings).options, dims
-            )
-            return read_recipe(self.recipe, self.model, self.settings, situation=situation)
 
     def plan(self, trial: Trial, backend: Backend) -> Plan:
         """Makes every choice that `train` will, so that any mistake shows now."""
-        data, seed = trial.data, trial.seed
-        recipe = self.read_recipe(len(data.preprocessing.shape) - 1)
-        with _naming(self.name), fork_rng(torch.device("cpu")):
-            plan = make_plan(
-                self.model, data, recipe, seed=seed, backend=backend, initial=None, previous=None
-            )
-            check_settings(self.settings, plan, data)
-        return plan
+        with prefixed(f"in the row {self.name}"), fork_rng(torch.device("cpu")):
+            return make_plan(Request(self.sources, trial.seed), trial.data, backend)
 
     def given(self, equal: Mapping[str, Any]) -> "ResolvedRow":
         """The row with what `equal_settings` chose."""
-        kept = {k: v for k, v in equal.items() if not (self.has_own_length and k in _LENGTHS)}
-        return replace(self, settings=self.settings | kept)
-
-
-@contextmanager
-def _naming(row: str) -> Iterator[None]:
-    try:
-        yield
-    except TorchcapsError as error:
-        raise TorchcapsError(f"in the row {row}: {error}") from error
+        kept = {k: v for k, v in equal.items() if not (self.has_own_length and k in LENGTHS)}
+        return replace(self, sources=replace(self.sources, overrides=self.settings | kept))
 
 
 def resolve_rows(models: Any, recipe: PathLike, shared: Mapping[str, Any]) -> list[ResolvedRow]:
@@ -106,7 +87,6 @@ def resolve_rows(models: Any, recipe: PathLike, shared: Mapping[str, Any]) -> li
             raise TorchcapsError(f"none of the models has the option {option!r}")
     found = [_resolve(row, recipe, shared) for row in rows]
     for place, each in enumerate(found):
-        each.read_recipe()
         if each.name in (earlier.name for earlier in found[:place]):
             raise TorchcapsError(f"the row {each.name} is given twice: --seeds repeats every row")
     return found
@@ -130,7 +110,7 @@ def _resolve(row: Row, recipe: PathLike, shared: Mapping[str, Any]) -> ResolvedR
     options, keys = model_entry(row.model).options, [each.name for each in fields(Recipe)]
     own: dict[str, Any] = {}
     reading = {key: given.pop(key) for key in _OF_DATA if key in given and key not in options}
-    with _naming(name):
+    with prefixed(f"in the row {name}"):
         for key, value in given.items():
             if key in options:
                 own = merged(own, {"options": {key: value}})
@@ -143,10 +123,11 @@ def _resolve(row: Row, recipe: PathLike, shared: Mapping[str, Any]) -> ResolvedR
             else:
                 known = [option for option in options if option not in FROM_DATA]
                 raise unknown("key", str(key), [*known, "recipe", *_OF_DATA, *keys])
-    has_length = any(own.get(key) is not None for key in _LENGTHS)
-    under = {key: value for key, value in shared.items() if not (has_length and key in _LENGTHS)}
-    under["options"] = {k: v for k, v in shared.get("options", {}).items() if k in options}
-    return ResolvedRow(name, row.model, recipe, merged(under, own), reading, has_length)
+        has_length = any(own.get(key) is not None for key in LENGTHS)
+        under = {k: v for k, v in shared.items() if not (has_length and k in LENGTHS)}
+        under["options"] = {k: v for k, v in shared.get("options", {}).items() if k in options}
+        sources = read_recipe(recipe, row.model, merged(under, own))
+    return ResolvedRow(name, row.model, recipe, sources, reading, has_length)
 
 
 def equal_settings(
@@ -158,7 +139,7 @@ def equal_settings(
     """
     equal, data = {}, trials[0].data
     if data.validation is None:
-        asked = [row.read_recipe(len(data.preprocessing.shape) - 1) for row in rows]
+        asked = [row.sources.resolve(data.preprocessing.dims) for row in rows]
         wanting = [each for each in asked if each.validation_from <= len(data.train or ())]
         largest = max(wanting or asked, key=lambda recipe: recipe.validation)
         equal = {key: getattr(largest, key) for key in _VALIDATION}

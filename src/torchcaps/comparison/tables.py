@@ -1,17 +1,10 @@
-"""A comparison's result as cells of text, and as CSV."""
+"""A comparison's result as cells of text, and as the rows of its CSV files."""
 
-import csv
-import io
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from torchcaps import files
 from torchcaps.comparison.results import FIGURES, Outcome
-from torchcaps.inference.predictions_csv import as_text
 from torchcaps.inference.statistics import decimals, format_interval, format_percent
 
 _HEADINGS = ("model", "accuracy", "95% interval", "parameters", "time", "against the first row")
@@ -47,8 +40,8 @@ def _difference(row: Mapping[str, Any], places: int) -> str:
     return f"{row['verdict']}: {mean} points ({low} to {high})"
 
 
-def write_results(path: Path, result: Mapping[str, Any]) -> None:
-    """A line for each row."""
+def result_rows(result: Mapping[str, Any]) -> list[Iterable[Any]]:
+    """The headings, and the figures of each row."""
 
     def line(row: Mapping[str, Any]) -> dict[str, Any]:
         found = {"model": row["model"]}
@@ -58,36 +51,18 @@ def write_results(path: Path, result: Mapping[str, Any]) -> None:
         return found | {key: row[key] for key in ("verdict", "parameters", *FIGURES, "error")}
 
     lines = [line(row) for row in result["rows"]]
-    _write(path, [lines[0], *(each.values() for each in lines)])
+    return [lines[0], *(each.values() for each in lines)]
 
 
-def write_cases(path: Path, outcomes: Sequence[Outcome]) -> None:
-    """A line for each seed and held-out case, with every finished row's answer."""
+def case_rows(outcomes: Sequence[Outcome]) -> Iterator[Sequence[Any]]:
+    """The headings, and for each seed and held-out case every finished row's answer."""
     finished = [outcome for outcome in outcomes if outcome.error is None]
     design = outcomes[0].design
-    names, cases = design.data.class_names, design.cases
-
-    def named(labels: Tensor) -> list[str]:
-        if labels.dim() == 1:
-            return [names[index] for index in labels.tolist()]
-        return ["|".join(names[j] for j in row.nonzero()[:, 0].tolist()) for row in labels]
-
-    def lines() -> Iterator[Sequence[Any]]:
-        yield ["seed", "fold", "case", "group", "label", *(each.row.name for each in finished)]
-        for place, trial in enumerate(design.trials):
-            columns = [cases.labels[trial.rows], *(each.answers[place] for each in finished)]
-            for row, *labels in zip(trial.rows, *map(named, columns), strict=True):
-                group = None if cases.groups is None else str(cases.groups[row])
-                yield [trial.seed, trial.fold, cases.name(row), group, *labels]
-
-    _write(path, lines())
-
-
-def _write(path: Path, lines: Iterable[Iterable[Any]]) -> None:
-    table = io.StringIO()
-    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([as_text(c) if isinstance(c, str) else c for c in line] for line in lines)
-    text = table.getvalue()
-    with files.replacing(path) as temporary:
-        encoding = "ascii" if text.isascii() else "utf-8-sig"
-        temporary.write_bytes(text.encode(encoding, "backslashreplace"))
+    data, cases = design.data, design.cases
+    yield ["seed", "fold", "case", "group", "label", *(each.row.name for each in finished)]
+    for place, trial in enumerate(design.trials):
+        columns = [cases.labels[trial.rows], *(each.answers[place] for each in finished)]
+        named = [data.task.names(column, data.class_names) for column in columns]
+        for row, *labels in zip(trial.rows, *named, strict=True):
+            group = None if cases.groups is None else str(cases.groups[row])
+            yield [trial.seed, trial.fold, cases.name(row), group, *map("|".join, labels)]

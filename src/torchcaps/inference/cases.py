@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from torchcaps.checkpoint import Run, layout, provenance
+from torchcaps.checkpoint import Run, layout, sources
+from torchcaps.checkpoint.digests import Digests, group_digests, image_digests, read_digests
+from torchcaps.checkpoint.provenance import DataRecord, data_record
 from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED, is_shipped, run_folder
 from torchcaps.data import Data, Split, load_data
-from torchcaps.data.readers import can_open, describe, generated
 from torchcaps.data_options import as_flags
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.inference.scoring import preprocessing_of
 from torchcaps.messages import notice, warn
 from torchcaps.models import Classifier
+from torchcaps.settings import without_none
 
 _Load = Callable[..., Data]
 _NAME_IT = "name the data with --data"
@@ -57,21 +59,20 @@ def open_cases(
         source: Anything that `load_data` reads. By default the run's own data.
         options: Reading options of `load_data`. Those that are not None replace the run's.
     """
-    given = {key: value for key, value in (options or {}).items() if value is not None}
+    given = without_none(options or {})
     if isinstance(run, Classifier):
         return _without_record(_loader(run, given), source, given)
     record = read_record(run)
-    load, table = _loader(record, given), record.training.get("data")
+    load, known = _loader(record, given), data_record(record)
     if is_shipped(name := record.path.name) and record.path == run_folder(name):
         if source is None:
             source = SHIPPED[name]
             notice("Data: %s; --data names any other.", source)
+        known = None
+    if known is None:
         return _without_record(load, source, given)
-    if not isinstance(table, dict):
-        return _without_record(load, source, given)
-    if "location" not in table:
-        return _of_older_run(record, load, source, given)
-    return _of_run(record, load, source, given)
+    find = _by_fingerprint if known.checksums is None else _by_checksums
+    return find(record, known, load, source, given)
 
 
 def _loader(run: Run | Classifier, given: Mapping[str, Any]) -> _Load:
@@ -96,16 +97,17 @@ def _without_record(load: _Load, source: Any, given: dict[str, Any]) -> Cases:
     return _cases(load(source), source, given)
 
 
-def _of_run(run: Run, load: _Load, source: Any, given: dict[str, Any]) -> Cases:
-    known = provenance.read_known_data(run)
-    digests = provenance.read_digests(run.path)
+def _by_checksums(
+    run: Run, known: DataRecord, load: _Load, source: Any, given: dict[str, Any]
+) -> Cases:
+    digests = read_digests(run.path)
     if digests is None:
         warn(f"{run.path} has lost its {layout.DIGESTS}, so it cannot know which images it saw")
-    recorded = known.options or {}
+    recorded = known.reading_options()
     if source is None:
         own = load if known.options is None else _loader(run, {})
         source = _own_source(run, known, partial(own, **recorded))
-    elif not known.is_at(source):
+    elif sources.resolved(source) not in filter(None, known.places(run)):
         return _of_other_data(load, source, recorded, given, digests)
     data, used = known.as_divided(load(source, **recorded)), recorded | given
     differing = {key: value for key, value in given.items() if value != recorded.get(key)}
@@ -127,27 +129,31 @@ def _of_run(run: Run, load: _Load, source: Any, given: dict[str, Any]) -> Cases:
     return _cases(data, source, used, digests, changed=bool(changed))
 
 
-def _own_source(run: Run, known: provenance.KnownData, load: _Load) -> Any:
+def _own_source(run: Run, known: DataRecord, load: _Load) -> Any:
     """Where the data was; or, if the run has moved, the very same data at the same way from it."""
-    if known.beside not in (None, known.former):
+    former, beside = known.places(run)
+    title = (known.location or {}).get("path", known.source)
+    if beside not in (None, former):
         with suppress(TorchcapsError):  # It may be other data of the same name.
-            if not known.changed_splits(known.as_divided(load(known.beside)), known.beside):
-                return known.beside
-    if known.former is None:
-        other = f", and {describe(known.beside)} holds other data" if known.beside else ""
-        raise TorchcapsError(
-            f"{run.path} was trained on {known.title!r}, which is no file or folder here{other}: "
-            f"{_NAME_IT}"
-        )
+            if not known.changed_splits(known.as_divided(load(beside)), beside):
+                return beside
+    if former is None:
+        raise _not_found(run, title, f", and {beside} holds other data" if beside else "")
     if known.options is None:
-        data = known.as_divided(load(known.former))
-        changed = known.changed_splits(data, known.former)
+        data = known.as_divided(load(former))
+        changed = known.changed_splits(data, former)
         if "test" in changed or (changed and data.test is None):
             raise TorchcapsError(
-                f"{run.path} was trained on data loaded in Python, which {known.title} does not "
+                f"{run.path} was trained on data loaded in Python, which {title} does not "
                 f"give by itself: {_NAME_IT}, and its options, such as --label-column"
             )
-    return known.typed if known.is_at(known.typed, known.former) else known.former
+    return known.source if sources.resolved(known.source) == former else former
+
+
+def _not_found(run: Run, title: str, more: str = "") -> TorchcapsError:
+    return TorchcapsError(
+        f"{run.path} was trained on {title!r}, which is no file or folder here{more}: {_NAME_IT}"
+    )
 
 
 def _of_other_data(
@@ -155,7 +161,7 @@ def _of_other_data(
     source: Any,
     recorded: Mapping[str, Any],
     given: dict[str, Any],
-    digests: provenance.Digests | None,
+    digests: Digests | None,
 ) -> Cases:
     """A table must have the run's column of labels; damaged pictures are not skipped unasked."""
     left_out = {"skip_damaged", *given}
@@ -180,20 +186,19 @@ def _of_other_data(
     return _cases(data, source, carried | given, digests)
 
 
-def _of_older_run(run: Run, load: _Load, source: Any, given: dict[str, Any]) -> Cases:
-    """Such a record has the source as it was typed, and a fingerprint of the training data."""
-    table, older = run.training["data"], f"{run.path} is of an older format, so it cannot know"
+def _by_fingerprint(
+    run: Run, known: DataRecord, load: _Load, source: Any, given: dict[str, Any]
+) -> Cases:
+    """For a run that knows only its source as it was typed, and a hash of its training data."""
+    older = f"{run.path} is of an older format, so it cannot know"
     if source is not None:
         _caution("%s by which options its data was read, or which images it saw.", older)
         return _cases(load(source), source, given)
-    source = table.get("source")
-    if not isinstance(source, str) or not can_open(source):
-        raise TorchcapsError(
-            f"{run.path} was trained on {source!r}, which is no file or folder here: {_NAME_IT}"
-        )
+    if sources.resolved(source := known.source) is None:
+        raise _not_found(run, source)
     data, same = load(source), False
     with suppress(TorchcapsError):  # Such as a new class among the training images.
-        same = table.get("fingerprint") == data.without_groups().fingerprint()
+        same = known.is_ungrouped(data)
     if not same:
         warn(
             f"{older} where its data lies or by which options it was read, and {source} does not "
@@ -203,8 +208,9 @@ def _of_older_run(run: Run, load: _Load, source: Any, given: dict[str, Any]) -> 
         return _cases(data, source, given, changed=True)
     notice("Data: %s, whose training images and labels are the run's.", source)
     _caution("%s by which options its data was read, or whether a test split has changed.", older)
-    seen = {"train": data.train, "validation": data.validation}
-    digests = {k: provenance.image_digests(split) for k, split in seen.items() if split is not None}
+    digests = {
+        k: image_digests(split) for k, split in sources.splits_of(data).items() if k != "test"
+    }
     return _cases(data, source, given, digests)
 
 
@@ -212,7 +218,7 @@ def _cases(
     data: Data,
     source: Any,
     options: dict[str, Any],
-    digests: provenance.Digests | None = None,
+    digests: Digests | None = None,
     *,
     changed: bool | None = None,
 ) -> Cases:
@@ -226,7 +232,7 @@ def _cases(
             "run saw in training, so the figures may be too good"
         )
     # A generated set's images are drawn anew in training, so that none of them need be equal.
-    unknown = unsplit and (seen is None or generated.parse(data.source) is not None)
+    unknown = unsplit and (seen is None or sources.is_generated(data.source))
     if unknown:
         _caution(
             "%s has no test split, so all of it is scored. If the model was trained on it, "
@@ -245,9 +251,9 @@ def _cases(
     return Cases(data=data, split=split, source=source, options=options, facts=facts)
 
 
-def _count_seen(split: Split, digests: provenance.Digests, unsplit: bool) -> int:
+def _count_seen(split: Split, digests: Digests, unsplit: bool) -> int:
     """How many of the images equal one that trained the weights or helped to pick them."""
-    images = provenance.image_digests(split)
+    images = image_digests(split)
     trained = np.isin(images, digests.get("train", []))
     seen = trained | np.isin(images, digests.get("validation", []))
     if count := int(seen.sum()):
@@ -264,8 +270,8 @@ def _count_seen(split: Split, digests: provenance.Digests, unsplit: bool) -> int
     return count
 
 
-def _count_in_seen_groups(split: Split, digests: provenance.Digests) -> int | None:
-    groups = provenance.group_digests(split)
+def _count_in_seen_groups(split: Split, digests: Digests) -> int | None:
+    groups = group_digests(split)
     if groups is None or "groups" not in digests:
         return None
     return int(np.isin(groups, digests["groups"]).sum())

@@ -10,12 +10,20 @@ from typing import Any
 from torch import Tensor
 
 from torchcaps import files
-from torchcaps.checkpoint import layout
-from torchcaps.checkpoint.folder import adopt_staged, discard_staged, holds_staged, remove, staging
-from torchcaps.checkpoint.provenance import Digests, write_digests
+from torchcaps.checkpoint import Run, layout
+from torchcaps.checkpoint.digests import Digests, write_digests
+from torchcaps.checkpoint.folder import (
+    adopt_staged,
+    discard_staged,
+    holds_run,
+    holds_staged,
+    remove,
+    staging,
+)
 from torchcaps.checkpoint.record import record_text
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier
+from torchcaps.settings import prefixed
 from torchcaps.training.learner import Learner
 
 # The end of an epoch is saved early if that takes at most this share of the time.
@@ -43,32 +51,36 @@ class Checkpointer:
     between the two repeats some steps, and writes the same weights again.
     """
 
-    def __init__(self, folder: Path, learner: Learner, interval: float, *, staged: bool) -> None:
-        """A `staged` run leaves the one in the folder alone until it has weights of its own."""
+    def __init__(
+        self, folder: Path, learner: Learner, interval: float, previous: Run | None
+    ) -> None:
+        """A run that replaces another is staged beside it, until it has weights of its own."""
         self.folder, self._learner, self._interval = folder, learner, interval
+        self._on_rank_zero, self._resumes = learner.processes.on_rank_zero, previous is not None
+        staged = (
+            previous.path != folder if previous else self._on_rank_zero(lambda: holds_run(folder))
+        )
         self._folder = staging(folder) if staged else folder
-        self._on_rank_zero = learner.processes.on_rank_zero
         self._unwritten: tuple[dict[str, Tensor], int] | None = None
         self._saved_at, self._cost = time.monotonic(), 0.0
 
-    def begin(self, training: dict[str, Any]) -> None:
-        """Writes the record of a run that starts afresh."""
+    def begin(self, training: dict[str, Any], digests: Digests, init: Path | None) -> TrainState:
+        """Restores a resumed run's last checkpoint, and writes the record in today's format."""
 
         def write() -> None:
-            discard_staged(self.folder)
+            if not self._resumes:
+                discard_staged(self.folder)
             with files.writing(self._folder):
                 self._folder.mkdir(exist_ok=True)
-            files.write_text(
-                self._folder / layout.RECORD, record_text(self._learner.model, training)
-            )
+            text = record_text(self._learner.model, training)
+            files.write_text(self._folder / layout.RECORD, text)
 
+        state = self._restore() if self._resumes else TrainState()
         self._on_rank_zero(write)
-
-    def save_digests(self, digests: Digests, init: Path | None) -> None:
         self._write(lambda: write_digests(self._folder, digests, init=init))
+        return state
 
-    def restore(self) -> TrainState:
-        """Puts the learner where the last checkpoint was, if there is one."""
+    def _restore(self) -> TrainState:
         path = self._folder / layout.STATE
         try:
             saved = self._on_rank_zero(self._read_state)
@@ -85,12 +97,10 @@ class Checkpointer:
     def _read_state(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         if not (self._folder / layout.STATE).exists():
             return None
-        try:
+        with prefixed("cannot resume"):
             tensors, notes = layout.read_tensors(self._folder / layout.STATE)
             if isinstance(state := notes.get("position"), dict) and state.get("metrics"):
                 layout.read_tensors(self._folder / layout.WEIGHTS)  # No later epoch may replace it.
-        except TorchcapsError as error:
-            raise TorchcapsError(f"cannot resume: {error}") from error
         return tensors, notes
 
     def is_due(self, *, epoch_ended: bool = False) -> bool:

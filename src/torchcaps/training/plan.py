@@ -1,6 +1,5 @@
-"""From a recipe and data to a model and the record of what will be done."""
+"""From a request and its data to a model and the recipe that it trains by."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,12 +14,11 @@ from torchcaps.messages import format_list
 from torchcaps.models import Classifier, create_model
 from torchcaps.models.registry import model_entry
 from torchcaps.ops.backends import Backend
-from torchcaps.settings import parse
+from torchcaps.settings import flattened, parse, prefixed
 from torchcaps.training import seeds
 from torchcaps.training.batches import epoch_rows
-from torchcaps.training.finetuning import InitialWeights
 from torchcaps.training.recipe import Recipe
-from torchcaps.training.recipe_files import flattened
+from torchcaps.training.request import Request
 
 _MAX_DARK_MEAN = 0.2  # MNIST's mean pixel is 0.13.
 _SAMPLE = 256
@@ -38,26 +36,19 @@ class Plan:
 
 
 def make_plan(
-    name: str,
-    data: Data,
-    recipe: Recipe,
-    *,
-    seed: int,
-    backend: Backend,
-    initial: InitialWeights | None,
-    previous: Run | None,
+    request: Request, loaded: Data, backend: Backend, previous: Run | None = None
 ) -> Plan:
     """Makes every choice, or takes them all from the `previous` run that is being resumed."""
-    if previous is not None:
-        try:
+    name, seed, initial = request.recipe.model, request.seed, request.initial
+    if previous is None:
+        inherited = initial.options(loaded) if initial else None
+        recipe = request.recipe.resolve(loaded.preprocessing.dims, inherited)
+    else:
+        with prefixed(f"the recipe of {previous.path} is damaged or needs a newer torchcaps"):
             recipe = parse(Recipe, previous.training["recipe"])
-        except TorchcapsError as error:
-            raise TorchcapsError(
-                f"the recipe of {previous.path} is damaged or needs a newer torchcaps: {error}"
-            ) from error
-    if len(data.train or ()) < recipe.validation_from:
+    if len(loaded.train or ()) < recipe.validation_from:
         recipe = replace(recipe, validation=0.0)
-    data = data.with_validation(recipe.validation, seed=seed, limit=recipe.validation_limit)
+    data = loaded.with_validation(recipe.validation, seed=seed, limit=recipe.validation_limit)
     assert data.train is not None
     if previous is None:
         recipe = recipe.fitted(len(epoch_rows(data.train.labels, recipe.balance)))
@@ -76,7 +67,10 @@ def make_plan(
         check_reloads(model)  # Now, and not after hours of training.
     if initial is not None:
         initial.copy_into(model)
-    return Plan(model, data, data.train, recipe)
+    plan = Plan(model, data, data.train, recipe)
+    if previous is None:
+        _check_settings(request.recipe.overrides, plan, loaded)
+    return plan
 
 
 def _options(name: str, data: Data, recipe: Recipe, *, centre: bool) -> dict[str, Any]:
@@ -110,7 +104,7 @@ def check_trainable(data: Data) -> None:
         )
 
 
-def check_settings(settings: Mapping[str, Any], plan: Plan, loaded: Data) -> None:
+def _check_settings(settings: Mapping[str, Any], plan: Plan, loaded: Data) -> None:
     """Refuses a setting that the user gave, and that this training would ignore."""
     recipe, model = plan.recipe, plan.model
     margin, schedule = model.loss == "margin", recipe.schedule
@@ -142,8 +136,3 @@ def check_settings(settings: Mapping[str, Any], plan: Plan, loaded: Data) -> Non
     largest = max(_MIN_SHIFT_LIMIT, *model.config.input_shape[1:])
     if (shift := recipe.augmentation.shift) > largest:
         raise TorchcapsError(f"augmentation.shift: {shift} would move every image out of view")
-
-
-def as_json(value: Any) -> Any:
-    """The value as it comes back from a record: tuples as lists, NumPy's numbers as Python's."""
-    return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__repr__)()))

@@ -1,12 +1,22 @@
 """The settings of a training, checked, and fitted to the amount of data."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self
 
 from torchcaps.settings import Amount, Count, CountOrZero, Positive, Share, ShareBelowOne
 
+LENGTHS = ("epochs", "minutes")
 _SMALLEST_BATCH = 16
+
+
+def _yields(*, to: set[str], off: Any, only_users: bool = False) -> dict[str, Any]:
+    """Marks a key whose inherited value becomes `off` where a later source gives one of `to`.
+
+    With `only_users`, shipped recipes do not switch it off: their values are only defaults.
+    """
+    return {"to": to, "off": off, "only_users": only_users}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,21 +62,23 @@ class Loss:
 class Recipe:
     """Every key of a recipe; docs/training.md describes each.
 
-    Interrupted runs are resumed from their recorded recipe, so a new key's default must leave
-    training as it was.
+    With neither `epochs` nor `minutes`, `fitted` chooses the epochs. Interrupted runs are resumed
+    from their recorded recipe, so a new key's default must leave training as it was.
     """
 
-    epochs: Count | None = None
-    minutes: Positive | None = None
+    epochs: Count | None = field(default=None, metadata=_yields(to={"minutes"}, off=None))
+    minutes: Positive | None = field(default=None, metadata=_yields(to={"epochs"}, off=None))
     target_images: Count = 1
     min_epochs: Count = 1
     max_epochs: Count | None = None
     batch_size: Count = 128
-    min_steps: CountOrZero = 0
+    min_steps: CountOrZero = field(default=0, metadata=_yields(to={"batch_size"}, off=0))
 
     optimizer: Literal["adam", "adamw", "rmsprop", "muon"] = "adam"
     learning_rate: Positive = 1e-3
-    scale_rate: bool = True
+    scale_rate: bool = field(
+        default=True, metadata=_yields(to={"learning_rate"}, off=False, only_users=True)
+    )
     beta1: ShareBelowOne = 0.9
     beta2: ShareBelowOne = 0.999
     epsilon: Positive = 1e-8
@@ -84,7 +96,10 @@ class Recipe:
     centre: bool = False
     balance: Share = 0.0
     validation: ShareBelowOne = 0.1
-    validation_from: CountOrZero = 0
+    validation_from: CountOrZero = field(
+        default=0,
+        metadata=_yields(to={"validation", "patience", "keep=best"}, off=0, only_users=True),
+    )
     validation_limit: Count | None = None
     patience: Count | None = None
     keep: Literal["best", "last"] = "best"
@@ -105,3 +120,14 @@ class Recipe:
             batch //= 2
         rate = self.learning_rate * (math.sqrt(batch / self.batch_size) if self.scale_rate else 1)
         return replace(self, epochs=epochs, batch_size=batch, learning_rate=rate)
+
+
+def switched_off(table: Mapping[str, Any], *, by_user: bool) -> dict[str, Any]:
+    """The keys of a `Recipe` that yield to those of this table, with the values that they take."""
+    given = {text for k, v in table.items() if v is not None for text in (k, f"{k}={v}")}
+    rules = {each.name: each.metadata for each in fields(Recipe) if each.metadata}
+    return {
+        name: rule["off"]
+        for name, rule in rules.items()
+        if given & rule["to"] and (by_user or not rule["only_users"])
+    }

@@ -2,8 +2,8 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -14,105 +14,104 @@ from torchcaps.messages import unknown
 from torchcaps.models import list_models
 from torchcaps.models.config import FROM_DATA
 from torchcaps.models.registry import model_entry
-from torchcaps.settings import as_table, parse
-from torchcaps.training.recipe import Recipe
+from torchcaps.settings import as_table, merged, parse, prefixed
+from torchcaps.training.recipe import LENGTHS, Recipe, switched_off
 
-_LENGTHS = ("epochs", "minutes")  # The later one takes the place of the other.
+Table = dict[str, Any]
 
 
-def read_recipe(
-    recipe: PathLike,
-    model: str,
-    overrides: Mapping[str, Any],
-    inherited: Mapping[str, Any] | None = None,
-    situation: str | None = None,
-) -> Recipe:
-    """A shipped recipe or a file, as it applies to one model.
+@dataclass(frozen=True, kw_only=True)
+class RecipeSources:
+    """The tables that make one model's recipe. Later ones win."""
 
-    `inherited` model options, of a run to start from, win over shipped ones but not the user's.
-    A `situation`, "backbone", "signals" or "volumes", changes `default` and all that build on it.
-    """
+    model: str
+    record: Table | str  # See `recorded_recipe`.
+    shipped: list[Table]  # From the lowest base up.
+    presets: Table  # Of the lowest base, on which one of them is laid.
+    own: Table  # From the user's file.
+    overrides: Table
+
+    def resolve(self, dims: int = 2, inherited: Mapping[str, Any] | None = None) -> Recipe:
+        """`inherited` options, of a run to start from, win over shipped ones but not the user's."""
+        defaults = [*self.shipped, {"options": inherited or {}}]
+        given = [self.own, self.overrides]
+        preset = preset_for([*defaults, *given], dims)
+        if preset and preset in self.presets:
+            of_model = model_entry(self.model).recipes.get(preset, {})
+            defaults.insert(1, merged(self.presets[preset], of_model))
+        settings: Table = {}
+        for tables, by_user in (defaults, False), (given, True):
+            for table in tables:
+                settings = merged(settings | switched_off(table, by_user=by_user), table)
+        found = parse(Recipe, settings)
+        if any("min_learning_rate" in table for table in given):
+            return found
+        # A shipped floor must not raise a rate that the user set below it.
+        return replace(found, min_learning_rate=min(found.min_learning_rate, found.learning_rate))
+
+
+def preset_for(tables: Sequence[Mapping[str, Any]], dims: int | None) -> str | None:
+    """The preset of "default" for a training that is not on images from scratch."""
+    options = {key: value for table in tables for key, value in table.get("options", {}).items()}
+    return "backbone" if options.get("backbone") else {1: "signals", 3: "volumes"}.get(dims or 2)
+
+
+def read_recipe(recipe: PathLike, model: str, overrides: Mapping[str, Any]) -> RecipeSources:
+    """Reads a shipped recipe or a file with its bases, and checks them all."""
     _check(overrides, model)
-    own = own_recipe(recipe)
-    shipped = _layers(own or _shipped(str(recipe), model), model, recipe, situation)
-    given = [shipped.pop(), overrides] if own else [overrides]
-    settings: dict[str, Any] = {}
-    for layer in [*shipped, {"options": inherited or {}}, *map(_as_given, given)]:
-        # A batch size that is asked for stays, unless the same place allows smaller ones.
-        settings = merged(settings, {"min_steps": 0} if "batch_size" in layer else {})
-        if any(layer.get(key) is not None for key in _LENGTHS):
-            settings = merged(settings, dict.fromkeys(_LENGTHS))
-        settings = merged(settings, layer)
-    found = parse(Recipe, settings)
-    if any("min_learning_rate" in layer for layer in given):
-        return found
-    return replace(found, min_learning_rate=min(found.min_learning_rate, found.learning_rate))
+    record, own, shipped, presets = recorded_recipe(recipe), {}, list[Table](), {}
+    with prefixed(f"in the recipe {recipe}"):
+        base = record
+        if isinstance(base, dict):
+            own, base = _for_model(base, model), str(base["base"])
+        while base != "none":
+            content = _shipped(base)
+            presets = content.pop("presets", {})
+            content["models"] = {model: merged({}, model_entry(model).recipes.get(base, {}))}
+            shipped.insert(0, _for_model(content, model))
+            base = content["base"]
+    return RecipeSources(
+        model=model,
+        record=record,
+        shipped=shipped,
+        presets=presets,
+        own=own,
+        overrides=dict(overrides),
+    )
 
 
-def _as_given(layer: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A rate that the user gives does not follow the batch size, nor a split the amount of data."""
-    if "learning_rate" in layer:
-        layer = {"scale_rate": False, **layer}
-    if layer.keys() & {"validation", "patience"} or layer.get("keep") == "best":
-        layer = {"validation_from": 0, **layer}
-    return layer
-
-
-def own_recipe(recipe: PathLike) -> dict[str, Any] | None:
-    """The content of a user's file, or None if there is no such file."""
+def recorded_recipe(recipe: PathLike) -> Table | str:
+    """The content of a user's file, which may change or move; else a shipped recipe's name."""
     if not os.path.isfile(recipe):  # noqa: PTH113 (pathlib raises on a name that is too long)
-        return None
+        _shipped(str(recipe))  # Refuses any other name.
+        return str(recipe)
     try:
         return {"base": "default", **tomllib.loads(read_text(Path(recipe)))}
     except tomllib.TOMLDecodeError as error:
         raise TorchcapsError(f"the recipe {recipe} is not valid TOML: {error}") from error
 
 
-def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`over` laid on `under`, table by table. A key `a.b` stands for `b` in the table `a`."""
-    result = dict(under)
-    for key, value in over.items():
-        name, dot, rest = str(key).partition(".")
-        value = {rest: value} if dot else value
-        if isinstance(value, Mapping):
-            below = result.get(name)
-            value = merged(below if isinstance(below, Mapping) else {}, value)
-        result[name] = value
-    return result
-
-
-def _shipped(name: str, model: str) -> dict[str, Any]:
+def _shipped(name: str) -> Table:
     folder = package_files(__package__) / "recipes"
     names = sorted(file.name.removesuffix(".toml") for file in folder.iterdir())
     if name not in names:
         raise TorchcapsError(f"the recipe {name!r} is neither a file nor one of {', '.join(names)}")
-    content = tomllib.loads((folder / f"{name}.toml").read_text(encoding="utf-8"))
-    return content | {"models": {model: merged({}, model_entry(model).recipes.get(name, {}))}}
+    return tomllib.loads((folder / f"{name}.toml").read_text(encoding="utf-8"))
 
 
-def _layers(
-    content: Mapping[str, Any], model: str, name: object, situation: str | None
-) -> list[Mapping[str, Any]]:
-    common = dict(content)
-    base = str(common.pop("base", "default"))
-    try:
-        below = [] if base == "none" else _layers(_shipped(base, model), model, base, situation)
-        situations = common.pop("situations", {}) if name == "default" else {}
-        tables = as_table("models", common.pop("models", {}))
-        _check(common, model)
-        for other, table in tables.items():
-            if other not in list_models():
-                raise unknown("model", other, list_models())
-            _check(as_table(f"models.{other}", table), other)
-    except TorchcapsError as error:
-        raise TorchcapsError(f"in the recipe {name}: {error}") from error
+def _for_model(content: Mapping[str, Any], model: str) -> Table:
+    """A file's settings with its table for the model on top. Every model's table is checked."""
+    common = {key: value for key, value in content.items() if key not in ("base", "models")}
+    tables = as_table("models", content.get("models", {}))
+    _check(common, model)
+    for other, table in tables.items():
+        if other not in list_models():
+            raise unknown("model", other, list_models())
+        _check(as_table(f"models.{other}", table), other)
     own = tables.get(model, {})
-    if own.keys() & set(_LENGTHS):
-        common = {key: value for key, value in common.items() if key not in _LENGTHS}
-    layers = [*below, merged(common, own)]
-    if situation and situation in situations:
-        layers.append(merged(situations[situation], model_entry(model).recipes.get(situation, {})))
-    return layers
+    if own.keys() & set(LENGTHS):
+        common = {key: value for key, value in common.items() if key not in LENGTHS}
+    return merged(common, own)
 
 
 def _check(table: Mapping[str, Any], model: str) -> None:
@@ -125,15 +124,3 @@ def _check(table: Mapping[str, Any], model: str) -> None:
             raise TorchcapsError(f"{name} comes from the data, and cannot be set as a model option")
         if name not in known:
             raise unknown(f"{model} option", name, known)
-
-
-def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The inverse of `merged`: tables become keys such as `a.b`."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else {prefix + key: value}
-        )
-    return flat

@@ -7,10 +7,11 @@ from typing import Any
 from torchcaps import files
 from torchcaps.checkpoint import Run
 from torchcaps.checkpoint.folder import holds_run, holds_staged, staging
+from torchcaps.checkpoint.provenance import data_record
 from torchcaps.checkpoint.record import read_record
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
-from torchcaps.training.recipe_files import flattened
+from torchcaps.settings import flattened
 
 
 def run_to_resume(
@@ -53,16 +54,16 @@ def run_to_resume(
 
 
 def _reason_to_refuse(run: Run, request: Mapping[str, Any], fingerprint: str | None) -> str | None:
-    tables = ("request", "recipe", "data", "machine")
-    if not all(isinstance(run.training.get(key), dict) for key in tables):
+    kinds = {"finished": bool, "request": dict, "recipe": dict, "machine": dict}
+    data = data_record(run)
+    if data is None or not all(isinstance(run.training.get(k), kinds[k]) for k in kinds):
         return "has no training to resume"
     if changes := describe_changes(run.training["request"], request):
         return f"resumes only with the command that started it, but {changes}"
-    data = run.training["data"]
-    if fingerprint not in (None, data.get("fingerprint")):
+    if fingerprint not in (None, data.fingerprint):
         return (
             f"was started on other data: these images, labels or data options are not those that "
-            f"{data.get('source')} had"
+            f"{data.source} had"
         )
     return None
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchcaps.data import Split
+import torch
+
 from torchcaps.messages import NOUNS, notice, warn
 from torchcaps.models.adaptation import format_size
 from torchcaps.training.batches import epoch_rows
@@ -46,9 +47,11 @@ def _announce_data(plan: Plan) -> None:
         len(data.class_names),
         ", with several labels each" if data.multi_label else "",
     )
-    splits = [split for split in (data.train, data.validation) if split is not None]
-    counts = zip(*(_counts(split, len(data.class_names)) for split in splits), strict=True)
-    classes = [f"{name} ({sum(n):,})" for name, n in zip(data.class_names, counts, strict=True)]
+    labels = torch.cat(
+        [split.labels for split in (data.train, data.validation) if split is not None]
+    )
+    counts = data.task.class_counts(labels, len(data.class_names)).tolist()
+    classes = [f"{name} ({n:,})" for name, n in zip(data.class_names, counts, strict=True)]
     hidden = len(classes) - _MAX_CLASSES_SHOWN
     more = f" and {hidden:,} more" if hidden > 0 else ""
     notice("Classes: %s%s.", ", ".join(classes[:_MAX_CLASSES_SHOWN]), more)
@@ -56,8 +59,3 @@ def _announce_data(plan: Plan) -> None:
         notice("Rare classes are repeated, which makes an epoch %s %s.", f"{count:,}", kind)
     if data.validation is None and recipe.validation:
         warn(f"no {kind} can be spared for validation, so the last epoch's weights are kept")
-
-
-def _counts(split: Split, classes: int) -> list[int]:
-    labels = split.labels
-    return (labels.sum(0) if labels.dim() == 2 else labels.bincount(minlength=classes)).tolist()

@@ -1,0 +1,52 @@
+"""Brings records of format 1 into today's form as they are read. No other file knows that format.
+
+The folder is left as it is, until its training is resumed or its comparison continued.
+"""
+
+from typing import Any
+
+# The keys that recipes gained during format 1, with the values that trained as before.
+_RECIPE = {
+    "minutes": None,
+    "scale_rate": True,
+    "centre": False,
+    "validation_from": 0,
+    "patience": None,
+}
+_AUGMENTATION = dict.fromkeys(["elastic", "shift_share", "gain", "noise", "fade"], 0.0)
+
+
+def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
+    """The content of `run.json`, with null for what the run did not record."""
+    if record["format_version"] > 1:
+        return record
+    name, options = record["model"]["name"], record["model"]["options"]
+    return record | {
+        "format_version": 2,
+        "model": {"name": name, "options": options},
+        "task": "classify",
+        "familiarity_threshold": record.get("familiarity_threshold"),
+        "training": record["training"] and _training(record["training"]),
+    }
+
+
+def upgraded_comparison(record: dict[str, Any]) -> dict[str, Any]:
+    """The content of `comparison.json`, whose entries are the same in both formats."""
+    return record | {"format_version": 2}
+
+
+def _training(training: dict[str, Any]) -> dict[str, Any]:
+    recipe = _RECIPE | training["recipe"]
+    recipe["augmentation"] = _AUGMENTATION | recipe["augmentation"]
+    return training | {"recipe": recipe, "data": _data(training["data"])}
+
+
+def _data(stored: dict[str, Any]) -> dict[str, Any]:
+    data = dict.fromkeys(["test", "fold", "centred"]) | stored
+    if "location" not in data:  # The first release, which also knew no groups.
+        unknown = dict.fromkeys(["location", "options", "checksums", "files"])
+        return data | unknown | {"uses_groups": False}
+    if data["options"]:  # The command line stored these flags as false when they were not given.
+        unset = [("group_folders", False), ("skip_damaged", False)]
+        data["options"] = dict(pair for pair in data["options"].items() if pair not in unset)
+    return data | {"uses_groups": True}
