@@ -127,7 +127,18 @@ def test_info(command):
     for name, backend in facts["backends"].items():
         state = "available" if backend["available"] else f"not available: {backend['reason']}"
         assert f"{name}: {state}" in out
-    assert (facts["backends"]["cpu"]["instruction_set"] or "") in out
+
+
+def test_info_names_the_instruction_set_or_what_is_missing(command, monkeypatch):
+    backends = {
+        "cpu": {"available": True, "instruction_set": "avx2"},
+        "triton": {"available": False, "reason": "no card"},
+    }
+    monkeypatch.setattr("torchcaps.training.system.describe_backends", lambda: backends)
+    assert command("info")[1].splitlines()[-2:] == [
+        "  cpu: available, instruction set avx2",
+        "  triton: not available: no card",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -13,47 +13,87 @@ from torchcaps.inference.statistics import accuracy_interval, difference_interva
 CASES, STUDIES, SKILLS = 240, 600, (0.8, 1.1)
 
 
-def study(random, seeds, folds, group_size, luck):
+def design_of(group_size, seeds, folds=None, trials=()):
+    groups = np.arange(CASES) // group_size if group_size > 1 else None
+    cases = SimpleNamespace(groups=groups)
+    return SimpleNamespace(cases=cases, seeds=list(range(seeds)), folds=folds, trials=trials)
+
+
+def one_split(random, seeds, group_size, luck):
     """Two rows' hits. A group's ease, a case's and a training's luck add up to a normal margin."""
     groups = np.arange(CASES) // group_size
-    parts = [np.flatnonzero(groups % (folds or 1) == fold) for fold in range(folds or 1)]
-    design = SimpleNamespace(
-        cases=SimpleNamespace(groups=groups if group_size > 1 else None),
-        folds=folds,
-        trials=[SimpleNamespace(rows=rows) for rows in parts],
-    )
     ease, hits = random.normal(0, 0.8, CASES)[groups], []
     for skill in SKILLS:
         own = random.normal(0, 0.4, CASES)[groups] + random.normal(0, 0.4, (seeds, CASES))
-        trained = random.normal(0, luck, (seeds, len(parts)))[:, groups % len(parts)]
-        hits.append((skill + ease + own + trained > 0).astype(float))
-    return design, *hits
+        hits.append((skill + ease + own + random.normal(0, luck, (seeds, 1)) > 0).astype(float))
+    return design_of(group_size, seeds), *hits
+
+
+def cross_validation(random, seeds, group_size, signals, features=50, folds=5):
+    """The hits of rows that really learn, so that folds are alike through the cases they share.
+
+    Each row sees features of its own, and takes their mean over its training cases as its weights.
+    The features are multiplied by the case's label, -1 or 1, so a positive score is a hit.
+    """
+    groups = np.arange(CASES) // group_size
+    trials = []
+    for seed in range(seeds):
+        fold_of = random.permutation(groups[-1] + 1)[groups] % folds
+        trials += [SimpleNamespace(seed=seed, rows=fold_of == fold) for fold in range(folds)]
+    hits = np.zeros((len(signals), seeds, CASES))
+    for row, signal in zip(hits, signals, strict=True):
+        shared, own = random.normal(0, 0.5**0.5, (2, CASES, features))
+        x = signal / features**0.5 + shared[groups] + own
+        for trial in trials:
+            row[trial.seed, trial.rows] = x[trial.rows] @ x[~trial.rows].mean(0) > 0
+    return design_of(group_size, seeds, folds, trials), *hits
 
 
 @pytest.mark.parametrize(
-    ("seeds", "folds", "group_size", "luck"),
+    ("seeds", "group_size", "luck"),
     [
-        (1, None, 1, 0.0),
-        (3, None, 1, 0.02),  # The seeds agree, and the cases alone leave doubt.
-        (2, None, 1, 0.3),
-        (5, None, 1, 0.3),
-        (3, None, 8, 0.1),
-        (1, 5, 1, 0.3),
-        (1, 5, 8, 0.1),
-        (3, 5, 8, 0.3),
+        (1, 1, 0.0),
+        (3, 1, 0.02),  # The seeds agree, and the cases alone leave doubt.
+        (2, 1, 0.3),
+        (5, 1, 0.3),
+        (3, 8, 0.1),
     ],
 )
-def test_coverage(seeds, folds, group_size, luck):
+def test_coverage_on_one_split(seeds, group_size, luck):
     random = np.random.default_rng(0)
     first, second = ndtr(np.array(SKILLS) / np.sqrt(0.8**2 + 2 * 0.4**2 + luck**2))
     covered = []
     for _ in range(STUDIES):
-        design, one, other = study(random, seeds, folds, group_size, luck)
+        design, one, other = one_split(random, seeds, group_size, luck)
         low, high = interval(one, design, accuracy_interval, 0)
         least, most = interval(other - one, design, difference_interval, -1)
         covered.append([low <= first <= high, least <= second - first <= most])
     # Chance moves a share of 95% by 0.9 points.
     assert all(0.925 <= share <= 0.995 for share in np.mean(covered, 0)), np.mean(covered, 0)
+
+
+@pytest.mark.parametrize("signal", [0.5, 1.0])
+@pytest.mark.parametrize("group_size", [1, 8])
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_coverage_on_folds_whose_training_sets_overlap(seeds, group_size, signal):
+    random, accuracies, intervals = np.random.default_rng(0), [], []
+    for _ in range(STUDIES):
+        design, one, other = cross_validation(random, seeds, group_size, [signal, signal])
+        accuracies += [one.mean(), other.mean()]
+        difference = interval(other - one, design, difference_interval, -1)
+        intervals.append([interval(one, design, accuracy_interval, 0), difference])
+    truth, (low, high) = [np.mean(accuracies), 0], np.moveaxis(intervals, 2, 0)
+    covered = ((low <= truth) & (truth <= high)).mean(0)
+    assert all(0.925 <= share <= 0.995 for share in covered), covered
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_folds_still_find_a_true_difference(seeds):
+    random, found = np.random.default_rng(0), []
+    for _ in range(200):
+        design, one, other = cross_validation(random, seeds, 1, [0.6, 1.2])  # 67% against 86%.
+        found.append(interval(other - one, design, difference_interval, -1)[0] > 0)
+    assert np.mean(found) >= 0.7
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_groups_that_agree_count_as_one_case_each():
 
 @pytest.mark.parametrize(("a", "b"), [(3, 1), (0.3, 0.1), (1.9, 0.1), (300, 100)])
 def test_intervals_cover_the_truth_when_groups_differ(a, b):
-    random, truth, covered = np.random.default_rng(0), a / (a + b), []
+    random, truth, covered, studies = np.random.default_rng(0), a / (a + b), [], []
     for _ in range(3000):
         groups = np.repeat(np.arange(16), random.integers(5, 40, 16))
         one = random.random(len(groups)) < random.beta(a, b, 16)[groups]
@@ -41,7 +41,13 @@ def test_intervals_cover_the_truth_when_groups_differ(a, b):
         low, high = accuracy_interval(one, groups)
         less, more = difference_interval(one * 1.0 - other, groups)
         covered.append([low <= truth <= high, less <= truth - 0.6 <= more])
+        studies.append([[one.mean(), high - low], [one.mean() - other.mean(), more - less]])
     assert (np.mean(covered, axis=0) >= 0.92).all()
+    # Nor much wider than one that knew how the figure varies between studies. Near 100%, 16 groups
+    # leave more doubt than that: as much as 16 right answers do.
+    figure, width = np.moveaxis(studies, 2, 0)
+    needed = np.maximum(2 * 1.96 * figure.std(0), [1 - accuracy_interval(np.ones(16))[0], 0])
+    assert (width.mean(0) <= 1.4 * needed).all(), width.mean(0) / needed
 
 
 def test_a_difference_is_near_students_and_never_of_no_width():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchcaps.comparison.design import Design
-from torchcaps.inference.statistics import Interval
+from torchcaps.inference.statistics import Interval, student
 
 
 def interval(
@@ -14,23 +14,27 @@ def interval(
 ) -> list[float]:
     """The 95% interval, within `least`..1, for the mean of values [seeds, cases].
 
-    The interval `over_cases` is widened by what the seeds' means, or else the folds', vary beyond
-    that, at Student's quantile. Squares add, as in Banerjee's method: Welch's covers too seldom
-    with so few trainings. It is never narrower than Student's interval over those means alone.
+    The interval `over_cases` is widened by what the seeds' means vary beyond that, at Student's
+    quantile. Squares add, as in Banerjee's method: Welch's covers too seldom with so few trainings.
+    It is never narrower than Student's interval over the seeds alone, or over the folds.
     """
-    from scipy.special import ndtri, stdtrit
-
     mean = values.mean()
-    low, high = over_cases(values.mean(0), design.cases.groups)
-    # The part of the means' variance that comes from the cases is already counted.
+    reaches = np.abs(np.array(over_cases(values.mean(0), design.cases.groups)) - mean)
     if len(values) > 1:
-        means, counted = values.mean(1), values.var(0, ddof=1).mean() / values.size
-    else:
-        means = np.array([values[0, trial.rows].mean() for trial in design.trials])
-        counted = ((high - low) / (2 * ndtri(0.975))) ** 2
-    if len(means) > 1:
-        variance, t = means.var(ddof=1) / len(means), stdtrit(len(means) - 1, 0.975)
-        added, alone = t * math.sqrt(max(variance - counted, 0)), t * math.sqrt(variance)
-        low = mean - max(math.hypot(mean - low, added), alone)
-        high = mean + max(math.hypot(high - mean, added), alone)
-    return [max(float(low), least), min(float(high), 1.0)]
+        variance, t = values.mean(1).var(ddof=1) / len(values), student(len(values))
+        counted = values.var(0, ddof=1).mean() / values.size  # The part that the cases explain.
+        added = t * math.sqrt(max(variance - counted, 0))
+        reaches = np.maximum(np.hypot(reaches, added), t * math.sqrt(variance))
+    if design.folds:
+        reaches = np.maximum(reaches, _over_folds(values, design, design.folds))
+    return [max(float(mean - reaches[0]), least), min(float(mean + reaches[1]), 1.0)]
+
+
+def _over_folds(values: np.ndarray, design: Design, folds: int) -> float:
+    """Half of Nadeau and Bengio's interval, whose term 1 / (folds - 1) is test over training cases.
+
+    Folds share most of their training cases, so they agree more than new studies would. More seeds
+    divide the same cases again, so they do not lower the term 1 / folds.
+    """
+    means = [values[design.seeds.index(trial.seed), trial.rows].mean() for trial in design.trials]
+    return student(len(means)) * math.sqrt(np.var(means, ddof=1) * (1 / folds + 1 / (folds - 1)))

@@ -113,8 +113,10 @@ def _notes(outcomes: Sequence[Outcome], design: Design, result: Mapping[str, Any
     if own := [each.row.name for each in outcomes if each.row.has_own_length]:
         notes.append(f"These rows set their own length of training: {'; '.join(own)}.")
     covered = f"The 95% intervals cover the sampling of {'groups' if groups else 'cases'}"
-    if seeds > 1 or design.folds:
-        notes.append(f"{covered} and the spread between {'seeds' if seeds > 1 else 'folds'}.")
+    if design.folds:
+        notes.append(f"{covered} and the spread between folds, whose training sets overlap.")
+    elif seeds > 1:
+        notes.append(f"{covered} and the spread between seeds.")
     else:
         notes.append(f"{covered}, but not the chance in training: --seeds 3 adds that.")
     if len(design.trials) == 2 or seeds == 2:

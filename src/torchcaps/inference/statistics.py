@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 Interval = tuple[float, float]
 
 _QUANTILE = 0.975
+_Z = 1.959963984540054  # The normal distribution's.
 
 
 def accuracy_interval(correct: ArrayLike, groups: ArrayLike | None = None) -> Interval:
@@ -24,13 +25,12 @@ def accuracy_interval(correct: ArrayLike, groups: ArrayLike | None = None) -> In
         correct: [N], true or false; or each case's share of right answers, as over seeds.
         groups: [N], the name of each case's group.
     """
-    from scipy.special import ndtri
-
     values = np.asarray(correct, np.float64)
     share, sums, sizes = values.mean(), *_by_group(values, groups)
     count = float(len(values))
     if 1 < len(sizes) < len(values):
-        variance = _jackknife_variance(sums, sizes) * (_student(sizes) / ndtri(_QUANTILE)) ** 2
+        widening = student(_effective_groups(sizes)) / _Z
+        variance = _jackknife_variance(sums, sizes) * widening**2
         if variance > 0:
             count = min(count, share * (1 - share) / variance)
     return _guarded(_wilson(share, count if len(sizes) > 1 else 1), sizes, 0)
@@ -48,7 +48,7 @@ def difference_interval(differences: ArrayLike, groups: ArrayLike | None = None)
         return -1.0, 1.0
     mean = values.mean()
     added = sizes.mean() * (1 + mean**2) / len(values) ** 2
-    reach = _student(sizes) * math.sqrt(_jackknife_variance(sums, sizes) + added)
+    reach = student(_effective_groups(sizes)) * math.sqrt(_jackknife_variance(sums, sizes) + added)
     return _guarded((mean - reach, mean + reach), sizes, -1)
 
 
@@ -71,16 +71,15 @@ def _effective_groups(sizes: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
-def _student(sizes: np.ndarray) -> float:
+def student(count: float) -> float:
+    """Student's quantile for the mean of so many values."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(max(1, _effective_groups(sizes) - 1), _QUANTILE))
+    return float(stdtrit(max(1, count - 1), _QUANTILE))
 
 
 def _wilson(share: float, count: float) -> Interval:
-    from scipy.special import ndtri
-
-    added = ndtri(_QUANTILE) ** 2 / count
+    added = _Z**2 / count
     reach = math.sqrt(added * share * (1 - share) + added**2 / 4)
     low, high = ((share + added / 2 + side * reach) / (1 + added) for side in (-1, 1))
     return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
@@ -89,7 +88,7 @@ def _wilson(share: float, count: float) -> Interval:
 def _guarded(interval: Interval, sizes: np.ndarray, least: float) -> Interval:
     """Within `least`..1, and no nearer to either end than as many unanimous cases as groups allow.
 
-    Twenty groups that all go well do not show that no group fails as a whole.
+    With 20 groups, the lower bound cannot exceed 84%.
     """
     doubt = (1 - least) * _wilson(0, _effective_groups(sizes))[1]
     low, high = np.clip(interval, (least, least + doubt), (1 - doubt, 1))
