@@ -46,6 +46,24 @@ def test_a_batch_size_that_is_asked_for_stays(tmp_path):
     assert from_text(tmp_path, "batch_size = 64\nepochs = 1").fitted(101).batch_size == 64
 
 
+@pytest.mark.parametrize(
+    ("given", "key", "inherited", "value"),
+    [
+        ({"batch_size": 64}, "min_steps", 300, 0),
+        ({"batch_size": 64, "min_steps": 9}, "min_steps", 300, 9),
+        ({"learning_rate": 0.1}, "scale_rate", True, False),
+        ({"minutes": 1}, "epochs", 8, None),
+        ({"validation": 0.2}, "validation_from", 1000, 0),
+        ({"patience": 2}, "validation_from", 1000, 0),
+        ({"keep": "best"}, "validation_from", 1000, 0),
+        ({"keep": "last"}, "validation_from", 1000, 1000),
+    ],
+)
+def test_an_inherited_value_yields_to_what_is_given(given, key, inherited, value):
+    recipes = [read_recipe("long", "cnn", each).resolve(dims=1) for each in ({}, given)]
+    assert [getattr(recipe, key) for recipe in recipes] == [inherited, value]
+
+
 def test_the_first_papers_schedule():
     recipe = read_recipe("paper", "capsnet", {}).resolve().fitted(60_000)
     assert (recipe.optimizer, recipe.batch_size, recipe.augmentation.shift) == ("adam", 128, 2)

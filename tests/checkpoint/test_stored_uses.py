@@ -1,4 +1,4 @@
-"""What users stored in format 1, for each way of using torchcaps. None of it may break."""
+"""What users stored in each format, for each way of using torchcaps. None of it may break."""
 
 import json
 import shutil
@@ -12,55 +12,57 @@ from torchcaps.checkpoint import read_run
 from torchcaps.comparison import compare
 from torchcaps.training import evaluate, predict, train
 
-FOLDER = Path(__file__).parents[1] / "fixtures/format_1_uses"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-RUNS = EXPECTED["runs"]
+FOLDERS = sorted((Path(__file__).parents[1] / "fixtures").glob("format_*_uses"))
+RUNS = ["signals", "volumes", "backbone", "groups", "em", "own-head"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcaps.TorchcapsWarning")
 
 
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "copy"))
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def expected(request, tmp_path, monkeypatch):
+    """What was asked for and what came of it, from within a copy of one format's folder."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
     monkeypatch.setenv("TORCHCAPS_CACHE", str(tmp_path / "cache"))
     register_own_head()
+    return json.loads(Path("expected.json").read_text())
 
 
-def assert_answers(run, name, tolerance):
-    found = predict(run, RUNS[name]["inputs"], progress=False)[:6]
+def assert_answers(run, stored, tolerance):
+    found = predict(run, stored["inputs"], progress=False)[:6]
     scores = [list(each["scores"].values()) for each in found]
-    np.testing.assert_allclose(scores, RUNS[name]["scores"], rtol=0, atol=tolerance)
+    np.testing.assert_allclose(scores, stored["scores"], rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_finished_run_gives_its_answers_and_finds_its_data(name):
-    assert_answers(name, name, 1e-5)
+def test_a_finished_run_gives_its_answers_and_finds_its_data(expected, name):
+    assert_answers(name, expected["runs"][name], 1e-5)
     result = evaluate(name, progress=False)
-    assert (result["accuracy"], result["data_changed"]) == (RUNS[name]["all"], False)
+    assert (result["accuracy"], result["data_changed"]) == (expected["runs"][name]["all"], False)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_an_interrupted_run_ends_where_the_whole_one_did(name):
+def test_an_interrupted_run_ends_where_the_whole_one_did(expected, name):
     run = f"{name}-interrupted"
     first = read_run(run).metrics[0]
-    resumed = train(out=run, resume=True, **RUNS[name]["train"])
+    resumed = train(out=run, resume=True, **expected["runs"][name]["train"])
     # A fresh start would have timed the first epoch anew.
     assert resumed.metrics[0]["step_seconds"] == first["step_seconds"]
     assert len(resumed.metrics) == 4
     # The further steps, on another processor perhaps, magnify its rounding.
-    assert_answers(run, name, 1e-3)
+    assert_answers(run, expected["runs"][name], 1e-3)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_finished_run_can_be_fine_tuned(name):
-    keywords = {key: RUNS[name]["train"].get(key) for key in ("data", "data_options", "device")}
+def test_a_finished_run_can_be_fine_tuned(expected, name):
+    asked = expected["runs"][name]["train"]
+    keywords = {key: asked.get(key) for key in ("data", "data_options", "device")}
     train(out="tuned", init=name, epochs=1, learning_rate=1e-9, progress=False, **keywords)
     before, after = read_run(name), read_run("tuned")
     assert (after.options, after.preprocessing) == (before.options, before.preprocessing)
 
 
-def test_a_comparison_keeps_its_results_and_takes_another_seed():
-    keywords = EXPECTED["comparison"] | {"out": "comparison"}
+def test_a_comparison_keeps_its_results_and_takes_another_seed(expected):
+    keywords = expected["comparison"] | {"out": "comparison"}
     keywords["models"] = [tuple(row) for row in keywords["models"]]
     stored = json.loads(Path("comparison/results.json").read_text())
     weights = {path: path.read_bytes() for path in Path("comparison").rglob("model.safetensors")}
