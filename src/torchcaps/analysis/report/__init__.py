@@ -48,7 +48,7 @@ def make_report(
         **reading: As for `evaluate`.
 
     Returns:
-        The page's figures as plain JSON values; docs/analysis.md lists them.
+        The page's figures as plain JSON values; docs/reports.md lists them.
 
     Examples:
         >>> import tempfile
