@@ -208,9 +208,7 @@ def _by_fingerprint(
         return _cases(data, source, given, changed=True)
     notice("Data: %s, whose training images and labels are the run's.", source)
     _caution("%s by which options its data was read, or whether a test split has changed.", older)
-    digests = {
-        k: image_digests(split) for k, split in sources.splits_of(data).items() if k != "test"
-    }
+    digests = {k: image_digests(split) for k, split in data.splits.items() if k != "test"}
     return _cases(data, source, given, digests)
 
 
