@@ -28,6 +28,9 @@ class ReadingOptions:
         split_column: The heading of a table's splits, or of a flag that marks validation rows.
         group_column: The heading of a table's patients or objects. None lies in two splits.
         group_folders: The folders inside each class's folder are such groups.
+        channels: The columns of a recording to read, with commas between them: names, a wildcard
+            such as `'acc_*'`, or numbers from 1.
+        skip_rows: How many rows to pass over at the top of a table, or of each listed recording.
         skip_damaged: Go on, with a warning, without files that cannot be read.
     """
 
@@ -42,6 +45,8 @@ class ReadingOptions:
         opposite="--no-group-folders",
         applies_to="pictures in folders CLASS/GROUP, labelled by those folders",
     )
+    channels: str | None = _option()
+    skip_rows: int | None = _option()
     skip_damaged: bool | None = _option(opposite="--no-skip-damaged")
 
     @classmethod

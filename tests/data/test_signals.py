@@ -173,7 +173,7 @@ def test_class_folders_of_recordings(channels, text, tmp_path):
 def test_the_summary_says_which_columns_of_recordings_are_used(tmp_path):
     write_recordings(tmp_path, waves(4, 2), lambda s: "time,x,y\n" + lines(s, "{t},{}"))
     assert load_data(tmp_path, dims=1).summary == (
-        "Recordings, labelled by the names of their folders.",
+        "Signals, labelled by the names of their folders.",
         "Recordings: channels from the columns 'x', 'y'; not used: 'time'.",
     )
     (tmp_path / "2/9.csv").write_text("time,y,x\n" + lines(waves(1, 2)[0], "{t},{}"))
@@ -208,7 +208,7 @@ def test_a_recording_with_a_gap_is_named_or_skipped(gap, tmp_path):
     (tmp_path / "1/bad.csv").write_text(f"mV\n1\n2\n{gap}\n4\n5\n")
     with pytest.raises(TorchcapsError, match=r"bad\.csv, row 4 has a gap"):
         load_data(tmp_path, dims=1)
-    with pytest.warns(TorchcapsWarning, match="skipped 1 recording"):
+    with pytest.warns(TorchcapsWarning, match="skipped 1 signal"):
         assert len(load_data(tmp_path, dims=1, skip_damaged=True).train) == 4
 
 
@@ -253,7 +253,7 @@ def test_signals_without_the_flag_point_to_it(tmp_path):
             load_data(write_table(tmp_path / "t.csv", rows))
     with pytest.raises(TorchcapsError, match=r"rows of 40 .*--dims 1"):
         load_data((SIGNALS, LABELS))
-    with pytest.raises(TorchcapsError, match=r"0\.csv is read as a recording with --dims 1"):
+    with pytest.raises(TorchcapsError, match=r"0\.csv is read as a signal with --dims 1"):
         load_data(write_recordings(tmp_path / "set", SIGNALS, lambda s: lines(s, "{}")))
     said = load_data((waves(12, length=121), LABELS)).summary[-1]
     assert (
@@ -277,3 +277,24 @@ def test_signals_without_the_flag_point_to_it(tmp_path):
 def test_what_cannot_apply_is_refused(signals, options, message):
     with pytest.raises(TorchcapsError, match=message):
         load_data((signals, LABELS), **{"dims": 1, **options})
+
+
+def test_headings_that_are_numbers_are_no_signal(tmp_path):
+    rows = [["kind", *TIMES], *([LABELS[n], *cells(SIGNALS[n])] for n in range(12))]
+    indexed = [[str(n - 1) if n else "", *row] for n, row in enumerate(rows)]
+    assert_holds(load_data(write_table(tmp_path / "t.csv", indexed), dims=1), SIGNALS)
+    with pytest.raises(TorchcapsError, match=r"row 1 could be a signal.*--skip-rows"):
+        load_data(path := write_table(tmp_path / "t.csv", rows), dims=1)
+    assert_holds(load_data(path, dims=1, skip_rows=1), SIGNALS)
+    assert_holds(load_data(path, dims=1, label_column="kind"), SIGNALS)
+
+
+def test_the_columns_of_a_test_table_are_matched_by_name(tmp_path):
+    signals = waves(12, 2)
+    rows = [["label", *(f"{axis}{n}" for axis in "ab" for n in range(40))]]
+    rows += [[LABELS[n], *cells(signals[n].ravel())] for n in range(12)]
+    train = write_table(tmp_path / "train.csv", rows)
+    write_table(tmp_path / "test.csv", [row[::-1] for row in rows])
+    data = load_data(tmp_path, dims=1)
+    assert torch.equal(values(data, "test"), values(data))
+    assert_holds(load_data(train, dims=1, channels="b*"), signals[:, 1])

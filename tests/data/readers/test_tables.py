@@ -3,10 +3,13 @@ import warnings
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.datasets import as_bytes, label_names, noise, pixel_rows, save_picture, write_table
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.data import load_data
+from torchcaps.data.io.table import parse_numbers
 
 IMAGES = noise(3, 4, 4)
 PIXELS = pixel_rows(IMAGES, [3, 1, 2])
@@ -52,14 +55,22 @@ def test_lists_of_files_as_people_save_them(load, text):
     assert (as_bytes(data.train)[:, 0] == IMAGES).all()
 
 
+def test_a_heading_keeps_its_signs(load):
+    assert label_names(load("file,C,C#\na.png,1,0\nb.png,0,1")) == ["C", "C#"]
+
+
 def test_a_label_y_is_no_heading(load):
     assert label_names(load("id,ill\na,n\nb,y\nc,n")) == ["n", "y", "n"]
 
 
 def test_encodings(load):
     text = "file,label\na.png,é\nb.png,ß\n"
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
         assert label_names(load(text, encoding)) == ["é", "ß"]
+    for encoding in ("utf-16-le", "utf-16-be"):
+        assert label_names(load("\ufeff" + text, encoding)) == ["é", "ß"]
+        with pytest.raises(TorchcapsError, match="UTF-8"):
+            load(text, encoding)
     with pytest.warns(TorchcapsWarning, match="Windows-1252"):
         assert label_names(load(text, "cp1252")) == ["é", "ß"]
 
@@ -199,11 +210,11 @@ def test_a_kaggle_folder_with_an_unlabelled_test_table(tmp_path):
         ("", "no rows of data"),
         ("file,label\n", "no rows of data"),
         ("a.png\nb.png", "no column of labels"),
-        ("name,age\nAl,3", "row 2: there is no picture 'Al'"),
-        ("height,age\n2,3", "neither a column of picture files nor"),
-        ("file,label\na.png,x\n\nz.png,y", "row 4: there is no picture 'z.png'"),
-        ("file,label\noops,x\na.png,x\nb.png,y", "row 2: there is no picture 'oops'"),
-        ("file,label\nother/a.png,x", "no picture 'other/a.png'"),
+        ("name,age\nAl,3", "row 2: there is no image 'Al'"),
+        ("height,age\n2,3", "neither a column of image files nor"),
+        ("file,label\na.png,x\n\nz.png,y", "row 4: there is no image 'z.png'"),
+        ("file,label\noops,x\na.png,x\nb.png,y", "row 2: there is no image 'oops'"),
+        ("file,label\nother/a.png,x", "no image 'other/a.png'"),
         ("file,label\na.png,\nb.png,y", "row 2 has no label"),
         ("a.png\nb.png,y\nc.png,y", "row 1 has no label"),
         ("file,label\na.png,x\nb.png,#N/A", "row 3.*missing value"),
@@ -214,7 +225,7 @@ def test_a_kaggle_folder_with_an_unlabelled_test_table(tmp_path):
         ("file,label,split\na.png,x,holdout", "row 2.*'holdout'"),
         (text_of([*PIXELS, ["1", *"0" * 15]]), "row 5, column pixel15: the pixel is missing"),
         (text_of([*PIXELS, ["1", "0", "x", *"0" * 14]]), "row 5, column pixel1: 'x' is not"),
-        (text_of([*PIXELS, ["1", "nan", *"0" * 15]]), "row 5, column pixel0: 'nan' is not"),
+        (text_of([*PIXELS, ["1", "nan", *"0" * 15]]), "row 5, column pixel0: the pixel is missing"),
         (text_of([PIXELS[0], ["1", *"?" * 16], *PIXELS[1:]]), "row 2, column pixel0"),
         (text_of(row[1:] for row in PIXELS), "no column of labels"),
         (text_of(np.ones((3, 17), int).astype(str)), "label_column"),
@@ -237,8 +248,51 @@ def test_the_label_column_can_be_named_or_numbered(load):
         load(text, label_column="size")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 @pytest.mark.parametrize("names", [("€", "“x”"), ("±µ°", "½×§"), ("Käfer", "Möwe"), ("é", "ßx")])
 def test_short_tables_in_every_encoding(load, encoding, names):
     warnings.filterwarnings("ignore", ".*read as Windows-1252")
     assert label_names(load("a.png;{}\nb.png;{}\n".format(*names), encoding)) == list(names)
+
+
+@pytest.mark.parametrize("ending", [".png", ""])
+def test_a_missing_file_is_not_replaced_by_another_splits(tmp_path, ending):
+    for name, image in zip(("train/0", "train/1", "test/1"), IMAGES, strict=True):
+        save_picture(tmp_path / f"{name}.png", image)
+    rows = [[f"{n}{ending}", "xy"[n], split] for split in ("train", "test") for n in (0, 1)]
+    path = write_table(tmp_path / "t.csv", [["file", "label", "split"], *rows])
+    with pytest.raises(TorchcapsError, match=r"row 4: there is no image '0.*in the test folder"):
+        load_data(path)
+    with pytest.warns(TorchcapsWarning, match="skipped 1"):
+        assert (as_bytes(load_data(path, skip_damaged=True).test) == IMAGES[2]).all()
+
+
+def test_a_column_of_splits_may_divide_one_folder(tmp_path):
+    for name, image in zip(("train/0", "train/1", "test/7"), IMAGES, strict=True):
+        save_picture(tmp_path / f"{name}.png", image)
+    rows = [["file", "label", "split"], ["0.png", "x", "train"], ["1.png", "x", "test"]]
+    assert (as_bytes(load_data(write_table(tmp_path / "t.csv", rows)).test) == IMAGES[1]).all()
+
+
+def test_rows_are_skipped_as_asked_and_keep_their_numbers(load):
+    text = "Checked against a.png,yes\n\nfile,label\na.png,x\nb.png,y\n"
+    assert label_names(load(text, skip_rows=1)) == ["x", "y"]
+    with pytest.raises(TorchcapsError, match="row 6 has no label"):
+        load(text + "c.png,\n", skip_rows=2)
+    with pytest.raises(TorchcapsError, match="0 or more"):
+        load(text, skip_rows=-1)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    values=st.lists(st.none() | st.floats(-1e30, 1e30), min_size=1, max_size=8),
+    form=st.sampled_from(["{!r}", "{:.18e}", " {:.5f} "]),
+    decimal=st.sampled_from(".,"),
+    missing=st.sampled_from(["", "NaN", "n/a", "?"]),
+)
+def test_numbers_are_those_that_python_reads(values, form, decimal, missing):
+    texts = [None if value is None else form.format(value) for value in values]
+    row = [missing if text is None else text.replace(".", decimal) for text in texts]
+    expected = [np.nan if text is None else float(text) for text in texts]
+    for count in (1, 5000):  # NumPy reads few cells, and pandas many
+        np.testing.assert_array_equal(parse_numbers([row] * count, str), [expected] * count)

@@ -6,12 +6,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import lru_cache
 
 import numpy as np
 
 from torchcaps.data import labels
-from torchcaps.data.parts import ReadOptions
-from torchcaps.data.summary import note
+from torchcaps.data.request import Request
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 
@@ -24,6 +24,7 @@ _MARKS = {
 }
 
 
+@lru_cache(256)
 def mark(cell: str) -> bool | None:
     """Whether a cell of a class's own column says yes or no; None if it says neither."""
     return _MARKS.get(whole(cell.strip()).casefold())
@@ -41,7 +42,7 @@ def whole(name: str) -> str:
 
 
 def read_groups(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
-    """The name of each image's group."""
+    """The name of each case's group."""
     names = {text: whole(labels.clean_name(text)) for text in dict.fromkeys(cells)}
     for text, name in names.items():
         if not name or _FAILED.fullmatch(name):
@@ -64,8 +65,7 @@ def _literal_names(text: str, where: str) -> list[str] | None:
     if isinstance(value, dict) and list(value) == ["choices"]:
         value = value["choices"]
     if isinstance(value, list | tuple | set) and all(isinstance(v, str | int) for v in value):
-        names = sorted(map(str, value)) if isinstance(value, set) else list(map(str, value))
-        return names
+        return sorted(map(str, value)) if isinstance(value, set) else list(map(str, value))
     if text[0] == "(" or (value is None and text[0] == "[" and "{" not in text):
         return None
     raise TorchcapsError(
@@ -75,9 +75,9 @@ def _literal_names(text: str, where: str) -> list[str] | None:
 
 
 def read_labels(
-    cells: Sequence[Sequence[str]], heading: str, options: ReadOptions, where: Callable[[int], str]
+    cells: Sequence[Sequence[str]], heading: str, request: Request, where: Callable[[int], str]
 ) -> labels.Labels:
-    """The labels of images that have one cell each, or several.
+    """The labels of cases that have one cell each, or several.
 
     A cell is split at `;` and `|`. Commas and spaces are also found inside names, so they split
     only where the names show that they are lists.
@@ -96,15 +96,15 @@ def read_labels(
             warn(f"{where(first_use[text])}: {name!r} is taken for a class, not a missing label")
 
     # A run's class, or with `multi_label=False` any list, stays as it is written.
-    keeps_lists = options.multi_label is False and options.class_names is None
+    keeps_lists = request.multi_label is False and request.class_names is None
     literals = {
         name: names
         for text, name in tidy.items()
-        if name not in (options.class_names or ()) and not (keeps_lists and name[:1] != "{")
+        if name not in (request.class_names or ()) and not (keeps_lists and name[:1] != "{")
         if (names := _literal_names(name, where(first_use[text]))) is not None
     }
     distinct = [name for name in dict.fromkeys(tidy.values()) if name and name not in literals]
-    written = _lists(distinct, heading, options, where(0)) | literals
+    written = _lists(distinct, heading, request, where(0)) | literals
     lists = {
         text: [whole(labels.clean_name(piece)) for piece in pieces if piece.strip()]
         for text, pieces in written.items()
@@ -117,10 +117,7 @@ def read_labels(
         list(dict.fromkeys(name for text in texts for name in lists.get(tidy[text], ())))
         for texts in cells
     ]
-    several = next((index for index, names in enumerate(sets) if len(names) > 1), None)
-    if options.multi_label or several is not None:
-        if several is not None and options.multi_label is None:
-            note(f"{where(several)} has several labels, so this is multi-label data.")
+    if request.multi_label or any(len(names) > 1 for names in sets):
         return labels.from_name_sets(sets, where(0))
     if [] in sets:
         raise TorchcapsError(f"{where(sets.index([]))} has no label")
@@ -132,21 +129,19 @@ def _split(text: str, separators: str) -> list[str]:
     return [piece for piece in pieces if piece]
 
 
-def _lists(
-    texts: list[str], heading: str, options: ReadOptions, where: str
-) -> dict[str, list[str]]:
+def _lists(texts: list[str], heading: str, request: Request, where: str) -> dict[str, list[str]]:
     """The names in each different cell."""
-    if options.multi_label is False:
+    if request.multi_label is False:
         return {text: [text] for text in texts}
-    if options.class_names is not None:
-        return {text: _known_names(text, set(options.class_names)) for text in texts}
+    if request.class_names:
+        return {text: _known_names(text, set(request.class_names)) for text in texts}
     if all(text[0] + text[-1] == "[]" for text in texts):
         return {text: _split(text[1:-1], ",") for text in texts}
     if any(re.search("[;|]", text) for text in texts):
         return {text: _split(text, ";|") for text in texts}
 
     by_comma = {text: _split(text, ",") for text in texts}
-    if any("," in text for text in texts) and (options.multi_label or _recombine(by_comma)):
+    if any("," in text for text in texts) and (request.multi_label or _recombine(by_comma)):
         return by_comma
     by_space = {text: _split(text, r"\s") for text in texts}
     # A word is a label if it fills a cell, is a number, or both starts and continues cells.
@@ -154,7 +149,7 @@ def _lists(
     known = set(texts) | (later & {name for names in by_space.values() for name in names[:1]})
     known |= {name for names in by_space.values() for name in names if labels.is_number(name)}
     listed = [text for text, names in by_space.items() if names[1:] and known.issuperset(names)]
-    if _recombine(by_space) and (options.multi_label or heading == "tags"):
+    if _recombine(by_space) and (request.multi_label or heading == "tags"):
         return by_space
     if listed and heading.endswith(("labels", "classes", "categories")):
         return by_space

@@ -1,20 +1,19 @@
-"""A table that lists picture files and their labels."""
+"""A table that lists files and their labels."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from torchcaps.data import damage, labels
-from torchcaps.data.kinds import NOUNS
+from torchcaps.data import labels
+from torchcaps.data.io.table import Row, simplified
 from torchcaps.data.listing import split_mentioned
-from torchcaps.data.parts import RawSplit, ReadOptions
-from torchcaps.data.readers.folders import picture_files
-from torchcaps.data.readers.table.cells import mark, read_groups, read_labels
-from torchcaps.data.readers.table.locating import Locator, MissingPictureError
-from torchcaps.data.readers.table.sheet import Row, Sheet, is_index_heading, simplified
+from torchcaps.data.manifest import Manifest
+from torchcaps.data.request import Request
+from torchcaps.data.sources.tables.cells import mark, read_groups, read_labels
+from torchcaps.data.sources.tables.locating import Locator
+from torchcaps.data.sources.tables.sheet import Sheet
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 
@@ -26,105 +25,90 @@ _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")
 
 def file_column(sheet: Sheet) -> int | None:
     """The column of file names: by its endings, or else by its heading."""
-    columns = range(min(sheet.width, 1000))
     headings = [simplified(heading) for heading in sheet.headings]
     named = [c for c, text in enumerate(headings) if text and _FILE_HEADING.fullmatch(text)]
-    ending = [
-        c for c in columns if 2 * sum(map(sheet.names_file, sheet.values(c))) >= len(sheet.sample)
-    ]
+    columns, rows = range(min(sheet.width, 1000)), sheet.sample[:20]
+    ending = [c for c in columns if 2 * sum(sheet.names_file(row[c]) for row in rows) >= len(rows)]
     found = [column for column in ending if column in named] or ending
-    found = found or [column for column in named if headings[column] != "id"] or named
-    return found[0] if found else None
-
-
-def _mostly_marks(cells: Sequence[str]) -> bool:
-    return 3 * sum(mark(cell) is None for cell in cells) <= len(cells)
-
-
-def _label_columns(sheet: Sheet, files: int) -> tuple[list[int], bool]:
-    """The columns of labels, and whether each of them stands for one class."""
-    found, headings = sheet.label_columns(), sheet.headings
-    others = found or [
-        column
-        for column in range(sheet.width)
-        if column not in (files, *sheet.reserved)
-        and (not is_index_heading(headings[column]) if headings else sheet.values(column))
-    ]
-    if len(others) < 2:
-        return others, False
-    if headings and all(_mostly_marks(sheet.values(column)) for column in others):
-        return others, True
-    numbered = [c for c in others if _NUMBERED_LABEL.fullmatch(simplified(sheet.column_name(c)))]
-    if not found and not numbered:
-        raise sheet.unclear_labels(others)
-    return found or numbered, False
+    return next(iter(found or [c for c in named if headings[c] != "id"] or named), None)
 
 
 class FileList:
-    """Which columns of a table name the pictures and hold their labels."""
+    """Gathers the rows of each split, whose column `files` names the inputs."""
 
     def __init__(self, sheet: Sheet, files: int) -> None:
-        self._sheet, self._files = sheet, files
-        self._locator = Locator(sheet.path, sheet.dims)
-        self.label_columns, self._are_classes = _label_columns(sheet, files)
+        self.sheet, self.columns, self._locator = sheet, [files], Locator(sheet)
+        self._rows: dict[str, dict[int, list[str]]] = defaultdict(dict)
+        named = sheet.label_columns()
+        found = named or [c for c in sheet.others(files) if sheet.headings or sheet.values(c)]
+        marks = ([mark(cell) for cell in sheet.values(column)] for column in found)
+        self._are_classes = (
+            len(found) > 1
+            and bool(sheet.headings)
+            and all(3 * each.count(None) <= len(each) for each in marks)
+        )
+        if len(found) > 1 and not self._are_classes and not named:
+            numbered = [c for c in found if _NUMBERED_LABEL.fullmatch(simplified(sheet.name(c)))]
+            if not numbered:
+                raise sheet.unclear_labels(found)
+            found = numbered
+        self.label_columns = found
 
-    def describe(self) -> None:
-        """Add the columns to the summary."""
-        pictures = f"{NOUNS[self._sheet.dims]}s from {self._sheet.column_name(self._files)!r}"
-        self._sheet.describe(pictures, [self._files], self.label_columns)
+    def describe(self) -> str:
+        """Where the inputs come from."""
+        return f"{self.sheet.request.noun}s from {self.sheet.name(self.columns[0])!r}"
 
-    def read(self, split: str, options: ReadOptions) -> RawSplit:
-        """The pictures of one split."""
-        sheet, columns = self._sheet, self.label_columns
+    def add(self, split: str, rows: list[Row]) -> None:
+        """Keep these rows."""
+        self._rows[split].update(rows)
+
+    def manifest(self, split: str, title: str, request: Request) -> Manifest:
+        """The cases that were added to a split."""
+        sheet, rows, columns = self.sheet, self._rows.pop(split), self.label_columns
+        written = {number: cells[self.columns[0]] for number, cells in rows.items()}
         folder = split_mentioned(sheet.path.name) if sheet.split_column is None else split
-        listed: dict[Path, list[Row]] = {}
-        missing = []
-        for number, cells in sheet.rows(split):
-            try:
-                path = self._locator.find(cells[self._files], folder, sheet.where(number))
-            except MissingPictureError as error:
-                missing.append(str(error))
-            else:
-                listed.setdefault(path, []).append((number, cells))
-        if not listed:
-            raise TorchcapsError(damage.listed(missing, 3))
-        pictures = list(listed.values())
-        repeated = next((rows for rows in pictures if len(rows) > 1), None)
-        if repeated and not options.multi_label:
+        paths, missing = self._locator.find(written, folder)
+        listed: dict[Path, list[int]] = defaultdict(list)
+        for number, path in paths.items():
+            listed[path].append(number)
+        if not (cases := list(listed.values())):
+            return Manifest(title=title, inputs=[], labels=labels.from_names([]), missing=missing)
+        if (twice := max(cases, key=len))[1:] and not request.multi_label:
             warn(
-                f"{sheet.path}, rows {repeated[0][0]} and {repeated[1][0]} list the same picture; "
-                "such a picture counts once, with the labels of all its rows"
+                f"{sheet.path}, rows {twice[0]} and {twice[1]} list the same {request.noun}; "
+                "it counts once, with the labels of all its rows"
             )
 
         def where(index: int) -> str:
-            return sheet.where(pictures[index][0][0])
+            return sheet.where(cases[index][0])
 
-        names = [sheet.column_name(column) for column in columns]
         if self._are_classes:
-            table = np.array([np.any(list(map(self._marks, rows)), axis=0) for rows in pictures])
-            if len(set(names)) < len(names):
+            if len({*(names := list(map(sheet.name, columns)))}) < len(names):
                 raise TorchcapsError(f"{sheet.path} has two columns with the same heading")
+            marks = {n: [self._mark(n, rows[n], column) for column in columns] for n in paths}
+            table = np.array([np.any([marks[n] for n in case], axis=0) for case in cases])
             counts = table.sum(axis=1)
-            if options.multi_label is None and (counts.min(), counts.max()) == (0, 1):
-                warn(
-                    f"{where(counts.argmin())} has no label, so this is taken for multi-label data"
-                )
+            if request.multi_label is None and (counts.min(), counts.max()) == (0, 1):
+                warn(f"{where(counts.argmin())} has no label, so this is read as multi-label data")
             found = labels.from_table(table, names)
         else:
-            texts = [[cells[c] for _, cells in rows for c in columns] for rows in pictures]
-            found = read_labels(texts, simplified(names[0]), options, where)
-        files = [rows[0][1][self._files].strip() for rows in pictures]
-        raw = picture_files(sheet.title(split), found, list(listed), files, options)
-        if (column := sheet.group_column) is not None:
-            raw.groups = read_groups([rows[0][1][column] for rows in pictures], where)
-        return replace(raw, place=where, unreadable=missing)
+            texts = [[rows[number][c] for number in case for c in columns] for case in cases]
+            found = read_labels(texts, simplified(sheet.name(columns[0])), request, where)
+        group = sheet.group_column
+        return Manifest(
+            title=title,
+            inputs=list(listed),
+            labels=found,
+            groups=None
+            if group is None
+            else read_groups([rows[c[0]][group] for c in cases], where),
+            name=lambda index: written[cases[index][0]].strip(),
+            place=where,
+            missing=missing,
+        )
 
-    def _marks(self, row: Row) -> list[bool]:
-        marks = [mark(row[1][column]) for column in self.label_columns]
-        if None in marks:
-            column = self.label_columns[marks.index(None)]
-            raise TorchcapsError(
-                f"{self._sheet.where(row[0])}, column {self._sheet.column_name(column)}: "
-                f"expected 0 or 1, not {row[1][column][:60]!r}"
-            )
-        return list(map(bool, marks))
+    def _mark(self, row: int, cells: list[str], column: int) -> bool:
+        if (found := mark(cells[column])) is None:
+            cause = f"expected 0 or 1, not {cells[column][:60]!r}"
+            raise TorchcapsError(f"{self.sheet.where(row, column)}: {cause}")
+        return found

@@ -1,86 +1,92 @@
-"""Finding the picture that a table names, as its author wrote the name."""
+"""Finding the files that a table names, as its author wrote the names."""
 
 import os
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from torchcaps.data.kinds import NOUNS, has_input_suffix
+from torchcaps.data.io.formats import has_input_suffix
 from torchcaps.data.labels import clean_name
-from torchcaps.data.listing import dead_ends, is_litter, split_mentioned
+from torchcaps.data.listing import dead_ends, is_system_file, split_mentioned
+from torchcaps.data.sources.tables.sheet import Sheet
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
 
+_Route = tuple[str, ...]
 
-def _route(name: str) -> tuple[str, ...]:
+
+def _route(name: str) -> _Route:
     """A path's steps, without letter case or the differences between operating systems."""
     steps = clean_name(name).casefold().replace("\\", "/").split("/")
     return tuple(step for step in steps if step not in ("", "."))
 
 
-class MissingPictureError(TorchcapsError):
-    """A table names a picture that is not there."""
-
-
 class Locator:
     """Resolves names against a table's folder; only a name that is not there starts a search."""
 
-    def __init__(self, table: Path, dims: int) -> None:
-        self._folder, self._dims = table.parent, dims
-        self._closed: list[Path] = []
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet, self._folder, self._closed = sheet, sheet.path.parent, list[Path]()
 
     def knows(self, name: str) -> bool:
-        """Whether some picture under the folder has this name, with or without its ending."""
-        return any(step in self._pictures for step in _route(name)[-1:])
+        """Whether some input under the folder has this name, with or without its ending."""
+        return any(step in self._files for step in _route(name)[-1:])
 
-    def find(self, name: str, split: str | None, where: str) -> Path:
-        """The one picture that a name can mean; the folder of its `split` settles a tie."""
-        for spelling in (name, name.strip().replace("\\", "/")):
+    def find(self, names: dict[int, str], split: str | None) -> tuple[dict[int, Path], list[str]]:
+        """The file of each row of a split, and why the other rows have none."""
+        paths, missing = {row: self._as_written(name) for row, name in names.items()}, []
+        found = {row: self._search(names[row]) for row, path in paths.items() if path is None}
+        has_own_folder = any(split in splits for each in found.values() for _, splits in each)
+        for row, each in found.items():
+            if has_own_folder:  # then another split's file of the same name is another case
+                each = [f for f in each if split in f[1]] or [f for f in each if not f[1]]
+            if len(each) > 1:
+                choice = format_list([path for path, _ in each])
+                raise TorchcapsError(f"{self._sheet.where(row)}: {names[row]!r} could be {choice}")
+            if each:
+                paths[row] = each[0][0]
+                continue
+            place = f"the {split} folder of " if found[row] else ""
+            closed = f" ({format_list(self._closed)} cannot be entered)" if self._closed else ""
+            missing.append(
+                f"{self._sheet.where(row)}: there is no {self._sheet.request.noun} "
+                f"{names[row][:200]!r} in {place}{self._folder}{closed}"
+            )
+        return {row: path for row, path in paths.items() if path}, missing
+
+    def _as_written(self, name: str) -> Path | None:
+        plain = name.strip().replace("\\", "/")
+        for spelling in dict.fromkeys((name, plain, f"../{plain}" if "/" in plain[1:] else name)):
             if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113 (never raises)
                 return path
+        return None
+
+    def _search(self, name: str) -> list[tuple[Path, set[str]]]:
+        """What a name can mean, each with the splits of the folders that the name leaves out."""
         wanted = _route(name)
-        if not wanted:
-            raise MissingPictureError(f"{where} names no file")
-        if len(wanted) > 1 and os.path.isfile(path := self._folder / ".." / spelling):  # noqa: PTH113
-            return path
-        found = [
-            (route, path)
-            for route, path in self._pictures.get(wanted[-1], ())
+        return [
+            (path, set(filter(None, map(split_mentioned, route[: -len(wanted)]))))
+            for route, path in (self._files.get(wanted[-1], ()) if wanted else ())
             if all(a == b for a, b in zip(route[-2::-1], wanted[-2::-1], strict=False))
         ]
-        if len(found) > 1 and split:
-            found = [f for f in found if split in map(split_mentioned, f[0][:-1])] or found
-        if len(found) > 1:
-            raise TorchcapsError(
-                f"{where}: {name!r} could be {format_list([path for _, path in found])}"
-            )
-        if not found:
-            closed = f" ({format_list(self._closed)} cannot be entered)" if self._closed else ""
-            raise MissingPictureError(
-                f"{where}: there is no {NOUNS[self._dims]} {name[:200]!r} in {self._folder}{closed}"
-            )
-        return found[0][1]
 
     @cached_property
-    def _pictures(self) -> dict[str, list[tuple[tuple[str, ...], Path]]]:
-        """The pictures under the folder, by their names with and without the ending."""
-        pictures = defaultdict(list)
-        seen = set()
+    def _files(self) -> dict[str, list[tuple[_Route, Path]]]:
+        """The inputs under the folder, by their names with and without the ending."""
+        files, seen = defaultdict(list), set()
         walk = os.walk(
             self._folder, onerror=lambda e: self._closed.append(Path(e.filename)), followlinks=True
         )
-        for folder, inner, names in walk:
-            real = os.path.realpath(folder)
-            if real in seen:
+        for place, inner, names in walk:
+            if (real := os.path.realpath(place)) in seen:
                 inner.clear()
                 continue
             seen.add(real)
-            inner[:] = sorted(name for name in inner if not is_litter(name))
-            self._closed += dead_ends(Path(folder, name) for name in names if "." not in name)
+            inner[:] = sorted(name for name in inner if not is_system_file(name))
+            folder, above = Path(place), _route(os.path.relpath(place, self._folder))
+            self._closed += dead_ends(folder / name for name in names if "." not in name)
             for name in sorted(names):
-                if has_input_suffix(name, self._dims) and not is_litter(name):
-                    path = Path(folder, name)
-                    route = _route(str(path.relative_to(self._folder)))
+                if has_input_suffix(name, self._sheet.request.dims) and not is_system_file(name):
+                    entry = (route := above + _route(name), folder / name)
                     for key in (route[-1], route[-1].removesuffix(".gz").rpartition(".")[0]):
-                        pictures[key].append((route, path))
-        return pictures
+                        files[key].append(entry)
+        return files
