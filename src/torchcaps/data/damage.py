@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.io.formats import UnreadableError
@@ -10,7 +11,7 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 from torchcaps.progress import ProgressBar
 
-_MAX_LISTED = 20
+_MAX_LISTED = 2000  # characters
 
 
 def _failures(manifest: Manifest, decoder: Decoder) -> dict[int, str]:
@@ -32,8 +33,9 @@ def report(causes: Sequence[str], noun: str, *, skips: bool, any_sound: bool = T
     if not causes:
         return
     count = f"1 {noun}" if len(causes) == 1 else f"{len(causes):,} {noun}s"
-    more = f"; and {len(causes) - _MAX_LISTED:,} more" if len(causes) > _MAX_LISTED else ""
-    listed = "; ".join(causes[:_MAX_LISTED]) + more
+    shown = max(1, sum(size <= _MAX_LISTED for size in accumulate(map(len, causes))))
+    more = f"; and {len(causes) - shown:,} more" if len(causes) > shown else ""
+    listed = "; ".join(causes[:shown]) + more
     if not any_sound:
         raise TorchcapsError(f"nothing can be read: {listed}")
     if not skips:

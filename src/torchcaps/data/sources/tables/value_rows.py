@@ -95,7 +95,8 @@ class ValueRows:
 
     def manifest(self, split: str, title: str, request: Request) -> Manifest:
         """The cases that were added to a split."""
-        sheet, spool, kind = self.sheet, self._spools[split], float if self._are_signals else "f4"
+        sheet, spool = self.sheet, self._spools[split]
+        kind = np.result_type(*{chunk.dtype for chunk in spool})  # pixels are bytes only if all are
         numbers, texts, groups = zip(*self._cases.pop(split), strict=True)
 
         def where(index: int) -> str:
