@@ -2,7 +2,7 @@
 
 import torch
 
-from torchcaps import create_model, nn, register_model
+from torchcaps import create_model, nn, ops, register_model
 
 _DECODER = {"decoder_hidden": (16, 16)}
 NARROW = {
@@ -35,3 +35,22 @@ def register_own_head():
     def build(shape, classes):
         stem = torch.nn.Conv2d(shape[0], 4, 3, stride=2)
         return torch.nn.Sequential(stem, torch.nn.ReLU(), nn.CapsuleHead(4, classes))
+
+
+def register_own_routed():
+    """A user's routing, and a network of the dynamic layers. Stored runs depend on both."""
+
+    @nn.register_routing("own")
+    class AgreeWithTheMean(nn.RoutingAlgorithm):
+        def forward(self, u, weight, **_):
+            votes = torch.einsum("bik,ijkd->bijd", u, weight)
+            couplings = torch.einsum("bijd,bjd->bij", votes, votes.mean(1)).softmax(2)
+            return ops.squash(torch.einsum("bij,bijd->bjd", couplings, votes)), None, couplings
+
+    @register_model("own-dynamic")
+    def build(shape, classes):
+        return torch.nn.Sequential(
+            nn.PrimaryCapsules(shape[0], 2, 4, kernel_size=5, stride=3),
+            nn.ConvDynamicCapsules(2, 4, 2, 4, kernel_size=2, padding="valid", bias=True),
+            nn.DynamicCapsules(8, 4, classes, 4, bias=True),
+        )
