@@ -129,7 +129,7 @@ def test_a_pair_of_photographs_is_scored_by_its_sides():
     model.encoder = torch.nn.Identity()
     # Class 0 scores by the bright pixels, and class 1 by the dark ones.
     model._classify = lambda x: Output(torch.stack([x, -x], 1).relu().flatten(2).mean(2))
-    model.familiarity = torch.nn.Identity()
+    model.familiarity = None
     data = load_data((np.uint8([255, 0] * 4).repeat(256).reshape(8, 16, 16), [0, 1] * 4))
     for axis in photographs.LAYOUTS.values():
         images, classes = photographs.pairs(data.train, axis)

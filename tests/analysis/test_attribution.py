@@ -34,7 +34,7 @@ def test_votes_sum_to_the_score(routing, shape):
 def test_each_place_gets_its_own_votes():
     model, images = tiny("capsnet", SHAPE), noise(1, SHAPE)
     model.classes.weight *= 300
-    u = model._primary(images)[0]
+    u = model.forward_features(images)[0]
     votes = torch.einsum("ik,ikd->id", u.flatten(0, 2), model.classes.weight[:, 1])
     weighted = model.trace(images).couplings[0][-1, 0, ..., 1].reshape(-1, 1) * votes
     s = weighted.sum(0)

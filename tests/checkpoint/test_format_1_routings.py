@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.networks import register_own_routed
 
-from torchcaps import create_model
+from torchcaps import create_model, load, save
 from torchcaps.training import predict, train
 
 FOLDER = Path(__file__).parents[1] / "fixtures/format_1_routings"
@@ -45,3 +45,8 @@ def test_a_seed_gives_the_same_first_weights_under_the_same_names(expected):
     found = {key: weight.flatten()[[0, 1, -1]].tolist() for key, weight in model.named_parameters()}
     assert list(found) == list(model.state_dict()) == list(expected["weights"])
     torch.testing.assert_close(found, expected["weights"], rtol=1e-5, atol=0)
+
+
+def test_a_new_run_with_another_routing_is_not_taken_for_an_old_one(tmp_path):
+    save(create_model("capsnet", stem_channels=2, channels=2, routing="em"), tmp_path)
+    assert load(tmp_path).classes.min_length == 0

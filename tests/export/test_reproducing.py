@@ -58,7 +58,9 @@ def check_answers(page, model, inputs, convert, folder):
     with torch.no_grad():
         batch = torch.stack([model.preprocess(each) for each in inputs])
         labels = torch.arange(len(batch) - 1) % 2
-        model.eval()._fit_familiarity(iter([(batch[1:], labels)]))
+        if (measure := model.eval().familiarity) is not None:
+            summaries = measure.summarise(model.forward_features(batch[1:]))
+            measure.fit(summaries, torch.eye(model.config.num_classes)[labels])
     values = sorted(result["familiarity"] for result in predict(model, inputs))
     model.familiarity_threshold = (values[0] + values[1]) / 2
     export_onnx(model, folder / "model.onnx")

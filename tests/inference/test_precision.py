@@ -46,3 +46,14 @@ def test_scoring_ignores_the_callers_autocast_and_holds_nothing_between_batches(
     assert sizes == [2, 2, 1]
     batches = forward_batches(model, [(images, "first"), (images, "second")])
     assert next(batches)[2] == "first" and model.training and torch.is_grad_enabled()
+
+
+def test_no_way_of_scoring_passes_more_volumes_at_once_than_fit(monkeypatch):
+    monkeypatch.setattr("torchcaps.inference.scoring._MAX_BATCH_VALUES", 2 * 6**3)
+    model, volumes = create_model("cnn", (1, 6, 6, 6), 2, **TINY["cnn"]), torch.rand(5, 1, 6, 6, 6)
+    expected, sizes = model.eval()(volumes), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    ((out, _, _),) = forward_batches(model, [(volumes, None)])
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(score(model, volumes), expected.scores)
+    assert sizes == [2, 2, 1] * 2

@@ -64,7 +64,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_later_runs_none(
 ):
     seen, real = [], Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda b, x: seen.append(len(x)) or real(b, x))
-    probes = 3  # One for the features' width, and one for each split's shape.
+    probes = 9  # For the loss, the features' width, whether they are frozen, and their shape.
     for seed, images in enumerate([48, 0]):
         run = train(
             data=bars(), backbone=backbones / "vit", out=tmp_path / str(seed), seed=seed, **QUICK

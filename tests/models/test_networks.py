@@ -4,10 +4,11 @@ from support.networks import narrow
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from torchcaps import TorchcapsError, capsule_loss, create_model, ops
+from torchcaps import TorchcapsError, capsule_loss, create_model, ops, register_routing
 from torchcaps.models import list_models
 from torchcaps.models.loss import shrink
 from torchcaps.nn import list_routings
+from torchcaps.nn.routing.dynamic import DynamicRouting
 from torchcaps.ops import squash
 
 every_model = pytest.mark.parametrize("name", list_models())
@@ -197,6 +198,47 @@ def test_a_trace_shows_the_same_forward_pass(name):
         assert_close(trace.features.tanh(), trace.output.capsules)
 
 
+def test_a_trace_obeys_the_hooks_of_the_last_layer_and_its_activation():
+    model, images = narrow("ar-capsnet").eval(), torch.rand(2, 1, 28, 28)
+    plain = model(images).capsules
+    couplings = model.classes(model.forward_features(images), return_couplings=True)[1]
+    model.classes.activation.register_forward_hook(lambda _, __, out: out * 2)
+    model.classes.register_forward_hook(lambda _, __, out: out + 1)
+    trace = model.trace(images)
+    assert_close(trace.output.capsules, plain * 2 + 1)
+    assert_close(trace.features.tanh(), plain)
+    assert_close(trace.couplings[-1][:, 0, 0], couplings)
+
+
+@pytest.mark.parametrize("name", ["cnn", "pooled-head"])
+def test_without_capsules_a_trace_has_what_the_last_layer_reads(name):
+    model = narrow(name).eval()
+    trace = model.trace(torch.rand(2, 1, 28, 28))
+    assert_close(model.classes(trace.features), trace.output.logits)
+
+
+@every_model
+def test_the_head_on_the_features_is_the_whole_network(name):
+    model, images, labels = narrow(name).eval(), torch.rand(2, 1, 28, 28), torch.arange(2)
+    features = model.forward_features(images)
+    assert features.requires_grad
+    assert_close(model.forward_head(features, labels), model(images, labels), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": True, "iterations": 2, "shared": True}])
+def test_a_copy_of_dynamic_routing_gives_the_same_capsnet(options):
+    register_routing("copy")(type("Copy", (DynamicRouting,), {}))
+    # So dark that any scaling of short capsules would show.
+    images, labels, results = torch.rand(2, 1, 28, 28) / 10, torch.arange(2), []
+    for routing in ("dynamic", "copy"):
+        torch.manual_seed(1)
+        model = narrow("capsnet", routing=routing, **options)
+        out = model(images, labels)
+        capsule_loss(out, images, labels).backward()
+        results.append([out, *((weight, weight.grad) for weight in model.parameters())])
+    assert_close(*results, rtol=0, atol=0)
+
+
 @every_model
 def test_bytes_and_other_shapes_are_named(name):
     with pytest.raises(TypeError, match="divide by 255"):
@@ -249,6 +291,8 @@ def test_capsnet_takes_each_routing_with_its_papers_loss(routing):
     }.get(routing, lambda: ops.margin_loss(out.scores, labels))()
     assert_close(capsule_loss(out, images, labels), expected)
     assert capsule_loss(model(images, labels), images, labels) > expected
+    losses = {"self-routing": "cross-entropy", "inverted-dot": "cross-entropy", "em": "spread"}
+    assert model.loss == losses.get(routing, "margin")
     assert model.trace(images).couplings[0].shape[1:] == (3, 6, 6, 2, 10)
     assert model.config.iterations == {"dynamic": 3, "em": 3, "inverted-dot": 2}.get(routing)
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.kernels import assert_parity
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from torchcaps import nn, ops
@@ -138,15 +139,41 @@ def test_a_wrong_size_is_named(build, message):
         build()
 
 
-def test_a_trace_obeys_the_hooks_of_the_layer_and_its_activation():
-    layer, u = nn.FullAttentionCapsules(2, 4, 3, 5, map_size=(2, 2)), torch.randn(2, 2, 2, 2, 4)
-    plain, couplings = layer(u, return_couplings=True)
-    layer.activation.register_forward_hook(lambda _, __, out: out * 2)
-    layer.register_forward_hook(lambda _, __, out: out + 1)
-    trace = layer._trace(u)
-    assert_close(trace.capsules[:, 0, 0], plain * 2 + 1)
-    assert_close(trace.preactivation[:, 0, 0].tanh(), plain)
-    assert_close(trace.couplings[:, 0, 0], couplings)
+@pytest.mark.parametrize("build", [nn.DynamicCapsules, nn.ConvDynamicCapsules])
+def test_a_dynamic_layer_obeys_its_attributes_and_pruning(build):
+    layer, u = build(2, 4, 3, 5, bias=True), torch.randn(2, 1, 1, 2, 4)
+    holder = layer if build is nn.DynamicCapsules else layer.routing
+    assert (holder.iterations, holder.leaky, holder.detach) == (3, False, False)
+    holder.iterations, holder.leaky = 2, True
+    for name in ("weight", "bias"):
+        prune.identity(holder, name)
+    holder.bias_orig.data.normal_()
+    holder.weight_mask[:, 0] = 0
+    matrices = (holder.weight_orig * holder.weight_mask).unflatten(0, (-1, 2))
+    options = {"iterations": 2, "leaky": True, "bias": holder.bias_orig}
+    expected = ops.dynamic_routing(u[:, 0, 0], matrices[len(matrices) // 2], **options)
+    assert_close(layer(u).view(2, 3, 5), expected)
+
+
+@pytest.mark.parametrize("build", [nn.DynamicCapsules, nn.ConvDynamicCapsules])
+def test_a_reset_dynamic_layer_is_a_fresh_one(build):
+    used = build(2, 4, 3, 5, bias=True)
+    for parameter in used.parameters():
+        parameter.data.fill_(1)
+    torch.manual_seed(1)
+    used.reset_parameters()
+    torch.manual_seed(1)
+    assert_close(used.state_dict(), build(2, 4, 3, 5, bias=True).state_dict(), rtol=0, atol=0)
+
+
+def test_dynamic_routing_sees_autocast_so_that_a_gpu_uses_tensor_cores(monkeypatch):
+    route, seen = ops.dynamic._on_backend, []
+    monkeypatch.setattr(ops.dynamic, "_on_backend", lambda *a: seen.append(a[-2]) or route(*a))
+    layer, u = nn.DynamicCapsules(2, 4, 3, 5), torch.randn(2, 2, 4)
+    with torch.autocast("cpu"):
+        layer(u)
+    layer(u)
+    assert seen == [True, False]
 
 
 def test_the_papers_layers_run_on_the_meta_device():

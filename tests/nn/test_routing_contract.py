@@ -1,6 +1,7 @@
 """What every routing promises, the built-in ones and a user's alike."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -110,9 +111,13 @@ def test_padding_is_as_good_as_absent(routing):
 
 
 def test_shared_matrices_are_repeated_matrices(routing):
-    if routing == "class-attention":
-        pytest.skip("its softmax runs over the positions that share a matrix")
     shared, full, u = dense(routing, matrices=4), dense(routing), capsules(2, 12)
+    if routing == "class-attention":  # Only shared queries read a whole position, so both get none.
+        for layer in (shared, full):
+            layer.routing.query.data.zero_()
+        full.weight.data = torch.cat([shared.weight.data] * 3)
+        assert_close(shared(u), full(u))
+        return
     for ours, theirs in zip(full.parameters(), shared.parameters(), strict=True):
         ours.data = torch.cat([theirs.data] * (len(ours) // len(theirs)))
     assert_close(shared(u), full(u))
@@ -239,10 +244,12 @@ def test_a_stack_of_three_learns_behind_a_plain_convolution(routing):
 
 @pytest.mark.parametrize(("classes", "size"), [(2, (7, 7)), (10, (2, 3, 2)), (100, (2,))])
 def test_a_head_learns_with_its_defaults(routing, classes, size):
-    if classes == 100 and routing in ("em", "self-routing"):
-        pytest.skip("with this many classes it needs more steps than a quick test has")
     prototypes = torch.randn(classes, 32, *(1 for _ in size))
-    head = nn.CapsuleHead(32, classes, routing=routing, channels=4, channels_last=False)
+    options = {"routing": routing, "channels": 4, "channels_last": False}
+    if routing == "em" and classes > 4 * math.prod(size):
+        # With fewer inputs than outputs, further iterations fit each Gaussian to a single vote.
+        options["iterations"] = 1
+    head = nn.CapsuleHead(32, classes, **options)
 
     def draw(count):
         labels = torch.randint(classes, (count,))

@@ -165,6 +165,26 @@ def test_activations_of_one_give_plain_dynamic_routing(options):
     assert_parity(lambda u: layer(u, activation=torch.ones(2, 6)), exact, [torch.randn(2, 6, 4)])
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("matrices", [8, 2])
+def test_sharpness_multiplies_the_logits(backend, matrices):
+    def formula(u, weight):
+        votes = torch.einsum("bik,ijkd->bijd", u, weight.repeat(8 // matrices, 1, 1, 1))
+        logits = torch.zeros_like(votes[..., 0])
+        for _ in range(3):
+            v = ops.squash(torch.einsum("bij,bijd->bjd", logits.softmax(2), votes))
+            logits = logits + 4 * torch.einsum("bijd,bjd->bij", votes, v)
+        return v
+
+    def fast(u, weight):
+        return ops.dynamic_routing(u, weight, sharpness=4, backend=backend)
+
+    inputs = [torch.randn(2, 8, 4) / 2, torch.randn(matrices, 3, 4, 5) / 3]
+    assert_parity(fast, formula, inputs)
+    with pytest.raises(ValueError, match="sharpness: expected a number above 0"):
+        ops.dynamic_routing(*inputs, sharpness=0)
+
+
 def test_class_attention_is_a_softmax_over_positions_for_each_channel():
     layer = nn.DenseCapsules(10, 4, 3, 5, routing="class-attention", matrices=2)
     query, u = torch.nn.init.normal_(layer.routing.query), torch.randn(2, 5, 2, 4)

@@ -178,7 +178,7 @@ def moved_features(model: Classifier, images: Tensor, moves: Tensor) -> Tensor:
             images = gain * warp(images, scale=1 + first * _STRETCH_A_STEP, right=second)
         else:
             images = warp(images, rotation=first * _DEGREES_A_STEP, right=second, down=third)
-        return model._traced_features(images)
+        return model.trace(images, couplings=False).features
 
 
 def _projected(features: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:

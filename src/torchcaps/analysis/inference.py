@@ -1,6 +1,5 @@
 """Running a model for analysis: in small batches, at full precision, and leaving it unchanged."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,9 +17,6 @@ from torchcaps.ops.precision import at_least_float32
 
 Progress = Callable[[int], object] | None
 
-_LARGEST_BATCH = 128
-_MAX_BATCH_VALUES = 2**21
-
 
 @contextmanager
 def evaluating(model: Classifier) -> Iterator[None]:
@@ -29,14 +25,8 @@ def evaluating(model: Classifier) -> Iterator[None]:
         yield
 
 
-def batch_size(model: Classifier, count: int) -> int:
-    """The size of nearly equal batches that cover `count` images."""
-    fitting = _MAX_BATCH_VALUES // math.prod(model.config.input_shape)
-    return math.ceil(count / math.ceil(count / max(1, min(_LARGEST_BATCH, fitting))))
-
-
 def batches(model: Classifier, count: int) -> Iterator[slice]:
-    size = batch_size(model, count)
+    size = scoring.capped_batch_size(model)
     return (slice(start, start + size) for start in range(0, count, size))
 
 

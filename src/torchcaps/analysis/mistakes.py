@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcaps.analysis.inference import batch_size, present_classes
+from torchcaps.analysis.inference import present_classes
 from torchcaps.devices import host_by_default
 from torchcaps.inference.scoring import score
 from torchcaps.models import Classifier
-from torchcaps.tasks import THRESHOLD, task_for
+from torchcaps.tasks import THRESHOLD, Task, task_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,24 +55,17 @@ def find_mistakes(model: Classifier, images: Tensor, labels: Tensor) -> Mistakes
         [0, 0, 0, 1, 0, 0, 0, 2, 0, 0]
     """
     present = present_classes(model, images, labels)
-    scores = score(model, images, batch_size=batch_size(model, len(images))).numpy()
-    return mistakes_in(scores, present, multi_label=labels.dim() == 2)
+    return mistakes_in(score(model, images).numpy(), present, task_of(labels))
 
 
-def as_present(labels: np.ndarray, classes: int) -> np.ndarray:
-    """Class indices [B] or bool [B, J], as the latter."""
-    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
-
-
-def answers(scores: np.ndarray, *, multi_label: bool) -> np.ndarray:
+def answers(scores: np.ndarray, task: Task) -> np.ndarray:
     """The classes that scores [B, J] stand for, as bool [B, J]."""
-    given = task_for(multi_label).answer(torch.from_numpy(scores))
-    return as_present(given.numpy(), scores.shape[1])
+    return task.present(task.answer(torch.from_numpy(scores)), scores.shape[1]).numpy()
 
 
-def mistakes_in(scores: np.ndarray, present: np.ndarray, *, multi_label: bool) -> Mistakes:
+def mistakes_in(scores: np.ndarray, present: np.ndarray, task: Task) -> Mistakes:
     """`find_mistakes` for scores [B, J] and labels as bool [B, J]."""
-    given = answers(scores, multi_label=multi_label)
+    given = answers(scores, task)
     missed = _ranked(present & ~given, scores)
     extra = _ranked(given & ~present, -scores)
     nothing = scores.shape[1]
@@ -86,7 +79,7 @@ def mistakes_in(scores: np.ndarray, present: np.ndarray, *, multi_label: bool) -
     return Mistakes(
         accuracy=(len(scores) - len(wrong)) / len(scores),
         scores=scores,
-        confusion=confusion if multi_label else confusion[:-1, :-1],
+        confusion=confusion if task.multi_label else confusion[:-1, :-1],
         indices=wrong[order],
         predicted=predicted[order],
         true=true[order],

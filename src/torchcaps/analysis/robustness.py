@@ -14,6 +14,7 @@ from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.scoring import finite, forward_batches
 from torchcaps.models import Classifier
+from torchcaps.tasks import task_of
 
 UNCHANGED = {"rotation": 0.0, "shift": 0.0, "scale": 1.0, "shear": 0.0, "gain": 1.0, "noise": 0.0}
 _FOR_IMAGES: dict[str, Sequence[float]] = {
@@ -82,7 +83,7 @@ def measure_robustness(
         (2,)
     """
     present = present_classes(model, images, labels)
-    tried = _checked(amounts, default_amounts(model))
+    tried, task = _checked(amounts, default_amounts(model)), task_of(labels)
     known: dict[tuple[str, float] | None, float] = {}
 
     def accuracy(name: str, amount: float) -> float:
@@ -95,7 +96,7 @@ def measure_robustness(
                 scores.append(finite(out.scores).numpy())
                 if progress:
                     progress(len(batch))
-            given = answers(np.concatenate(scores), multi_label=labels.dim() == 2)
+            given = answers(np.concatenate(scores), task)
             known[key] = float((given == present).all(axis=1).mean())
         return known[key]
 

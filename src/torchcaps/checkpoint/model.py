@@ -15,6 +15,7 @@ from torchcaps.checkpoint.record import Run, read_record, record_text
 from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import Classifier, create_model
+from torchcaps.models.backbone import with_current_names
 from torchcaps.models.registry import model_entry
 from torchcaps.nn import set_backend
 from torchcaps.ops.backends import Backend
@@ -150,7 +151,7 @@ def _create(
 
 def load_weights(model: Classifier, weights: Mapping[str, Tensor], source: Path) -> None:
     """Copies in weights of any floating type, all of them or none."""
-    weights = model._renamed(weights)
+    weights = with_current_names(model, weights)
     if difference := _difference(model.state_dict(), weights):
         raise TorchcapsError(f"{source} does not match the model in {layout.RECORD}: {difference}")
     model.load_state_dict(weights)

@@ -10,6 +10,7 @@ from typing import Any
 import torchcaps
 from torchcaps import files
 from torchcaps.checkpoint import layout
+from torchcaps.checkpoint.model_migration import upgraded_options
 from torchcaps.checkpoint.shipped import SHIPPED, run_folder
 from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
@@ -86,7 +87,7 @@ def read_record(run: files.PathLike) -> Run:
         found = Run(
             path=folder,
             model=_entry(model, "name", str),
-            options=_entry(model, "options", dict),
+            options=upgraded_options(model["name"], _entry(model, "options", dict)),
             class_names=tuple(_entry(record, "class_names", list)),
             multi_label=_entry(record, "multi_label", bool),
             preprocessing=Preprocessing.from_dict(_entry(record, "preprocessing", dict)),

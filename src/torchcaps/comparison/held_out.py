@@ -1,7 +1,7 @@
 """A finished run's scores on its held-out cases, computed once and kept in its folder."""
 
 import hashlib
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torchcaps.messages import reading
 from torchcaps.ops.backends import Backend
 from torchcaps.progress import ProgressBar
 from torchcaps.training.features import features_of
+from torchcaps.training.frozen import has_frozen_features
 
 SCORES = "held_out.safetensors"
 
@@ -29,12 +30,10 @@ def held_out_scores(
         if notes["weights"] == weights:
             return tensors["scores"].clone(), notes["parameters"]
     model = load(run, device=device, backend=backend)
-    with ExitStack() as stack:
-        if (encoder := model._frozen_encoder()) is not None:  # Other runs share its features.
-            cases = features_of(cases, encoder, "float32", progress=progress)
-            stack.enter_context(model._taking_features())
-        bar = stack.enter_context(ProgressBar("Scoring", len(cases), shown=progress))
-        scores = score(model, cases, progress=bar.advance)
+    if frozen := has_frozen_features(model):  # Other runs share them.
+        cases = features_of(cases, model, "float32", progress=progress)
+    with ProgressBar("Scoring", len(cases), shown=progress) as bar:
+        scores = score(model, cases, progress=bar.advance, from_features=frozen)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     notes = {"weights": weights, "parameters": parameters}
     layout.write_tensors(run.path / SCORES, {"scores": scores}, notes)

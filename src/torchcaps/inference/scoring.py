@@ -1,8 +1,8 @@
 """Running a model without training it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,39 +18,63 @@ from torchcaps.models.base import evaluating
 
 T = TypeVar("T")
 
+_USUAL_BATCH = 128
 _MAX_BATCH_VALUES = 2**22
 
 
+def capped_batch_size(model: Classifier, batch_size: int = _USUAL_BATCH) -> int:
+    """Fewer of large inputs, such as volumes, of which the usual batch would take gigabytes."""
+    return min(batch_size, _most_in_a_batch(model.config.input_shape))
+
+
+def _most_in_a_batch(shape: Sequence[int]) -> int:
+    return max(1, _MAX_BATCH_VALUES // math.prod(shape))
+
+
 def forward_batches(
-    model: Classifier, batches: Iterable[tuple[Tensor, T]], precision: str = "float32"
+    model: Classifier,
+    batches: Iterable[tuple[Tensor, T]],
+    precision: str = "float32",
+    *,
+    from_features: bool = False,
 ) -> Iterator[tuple[Output, Tensor, T]]:
-    """For each (images, anything): the output, the images on the model's device, and that thing."""
-    weight = next(model.parameters())
+    """For each (images, anything): the output, the images on the model's device, and that thing.
+
+    A batch above `capped_batch_size` passes through the model in parts. With `from_features`, the
+    batches hold what `forward_features` gave.
+    """
+    weight, run = next(model.parameters()), model.forward_head if from_features else model
     for images, rest in batches:
         images = to_device(images, weight.device) if images.is_cpu else images
         images = images.to(weight)
         # Entered for each batch, so that nothing holds while the caller has control.
         with evaluating(model), computing_in(precision, weight.device):
-            out = model(images)
-        yield out, images, rest
+            parts = [run(part) for part in images.split(_most_in_a_batch(images.shape[1:]))]
+        yield parts[0] if len(parts) == 1 else Output._make(map(_joined, *parts)), images, rest
+
+
+def _joined(*parts: Any) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].dim() else parts[0]
 
 
 def score(
     model: Classifier,
     images: Split | Tensor,
     *,
-    batch_size: int = 128,
+    batch_size: int = _USUAL_BATCH,
     precision: str = "float32",
     progress: Callable[[int], object] | None = None,
+    from_features: bool = False,
 ) -> Tensor:
     """The scores [N, J] as float32 on the CPU. `progress` is called with each batch's size."""
+    batch_size = capped_batch_size(model, batch_size)
     batches = (
         images.batches(batch_size)
         if isinstance(images, Split)
         else ((part, part) for part in images.split(batch_size))
     )
     parts = []
-    for out, _, _ in forward_batches(model, batches, precision):
+    for out, _, _ in forward_batches(model, batches, precision, from_features=from_features):
         parts.append(finite(out.scores))
         if progress:
             progress(len(parts[-1]))
@@ -73,13 +97,6 @@ def preprocessing_of(model: Classifier) -> Preprocessing:
     if not isinstance(preprocess, Preprocessing):
         raise TorchcapsError("model.preprocess must be a torchcaps.data.Preprocessing or None")
     return preprocess
-
-
-def capped_batch_size(model: Classifier, batch_size: int) -> int:
-    """Fewer of large volumes or long signals, of which the usual batch would take gigabytes."""
-    shape = model.config.input_shape
-    most = batch_size if len(shape) == 3 else max(1, _MAX_BATCH_VALUES // math.prod(shape))
-    return min(batch_size, most)
 
 
 def finite(scores: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import pkgutil
 from importlib import import_module
 
 from torchcaps.models.base import Classifier
+from torchcaps.models.familiarity import Familiarity
 from torchcaps.models.loss import capsule_loss
 from torchcaps.models.output import Output, Trace
 from torchcaps.models.registry import create_model, list_models, register_model
@@ -14,6 +15,7 @@ for _file in ("capsnet", *(found.name for found in pkgutil.iter_modules(__path__
 
 __all__ = [
     "Classifier",
+    "Familiarity",
     "Output",
     "Trace",
     "capsule_loss",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchcaps.models import adaptation
 from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
-from torchcaps.models.output import Output, Trace
+from torchcaps.models.output import Trace
 from torchcaps.models.registry import register_model
 from torchcaps.nn import (
     CapsuleActivation,
@@ -82,6 +82,7 @@ class AttentionClassifier(CapsuleClassifier):
     """A stem, primary capsules, and capsule layers connected by attention routing."""
 
     features = "the class capsule before its tanh"
+    _traced_layer = "classes.activation"
     stem: nn.Sequential
     primary: PrimaryCapsules
 
@@ -113,24 +114,16 @@ class AttentionClassifier(CapsuleClassifier):
         self._add_decoder(config, mean_error_weight=0.3)
         self.longest_capsule = math.sqrt(D)
 
-    def _primary_capsules(self, images: Tensor) -> Tensor:
-        return self.primary_activation(self.primary(self.stem(images)))
-
-    def _classify(self, images: Tensor) -> Output:
-        u = self._primary_capsules(images)
+    def forward_features(self, images: Tensor) -> Tensor:
+        u = self.primary_activation(self.primary(self.stem(images)))
         for layer in self.layers:
             u = layer(u)
-        return self._output_of_capsules(self.classes(u))
+        return u
 
-    def trace(self, images: Tensor) -> Trace:
-        self._check(images)
-        u, couplings = self._primary_capsules(images), []
-        for layer in self.layers:
-            u, c = layer(u, return_couplings=True)
-            couplings.append(c)
-        last = self.classes._trace(u)
-        output = self._weighted(self._output_of_capsules(last.capsules.flatten(1, -2)))
-        return Trace(output, last.preactivation.flatten(1, -2), (*couplings, last.couplings))
+    def trace(self, images: Tensor, *, couplings: bool = True) -> Trace:
+        out, s, recorded = super().trace(images, couplings=couplings)
+        features = self.classes.activation.preactivation(s).flatten(1, -2)
+        return Trace(out, features, tuple(values[0].mT for values in recorded))
 
 
 @register_model("ar-capsnet", title="AR CapsNet", recipes=_RECIPES)

@@ -117,6 +117,14 @@ class Backbone(nn.Module):
         raise ValueError(f"its {tokens.shape[1]} tokens lie on no grid")
 
 
+def with_current_names(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Saved weights, under the names that the layers of the model's backbone have now."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, Backbone):
+            weights = layer.renamed(weights, f"{name}.network.")
+    return weights
+
+
 def _location(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_file() or (path.is_absolute() and not path.exists()):

@@ -1,8 +1,8 @@
 """What the networks have in common, and what each declares about itself."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from torchcaps.models import adaptation
 from torchcaps.models.config import Config
+from torchcaps.models.familiarity import Familiarity
 from torchcaps.models.output import Output, Trace
-from torchcaps.nn import MaskedDecoder, record_couplings
+from torchcaps.nn import Couplings, MaskedDecoder, record_couplings
 from torchcaps.nn.routed import RoutedLayer
+from torchcaps.nn.routing.base import Loss
 from torchcaps.ops.checks import check_floating, check_shape, check_tensor
 from torchcaps.ops.precision import at_least_float32, result_dtype
 from torchcaps.settings import Amount, Count
@@ -33,22 +35,23 @@ class Classifier(nn.Module):
             expects; otherwise None.
         familiarity_threshold: The familiarity that 95% of its validation images reached, or None.
         decoder: The decoder, or None.
+        familiarity: Its own measure of familiarity, or None.
         capsule_size: The size D of its class capsules, or None if it has none.
         longest_capsule: The length of a class capsule that scores 1.
         features: What `trace` gives as features, in words; None if they are only the logits.
-        loss: "margin", "cross-entropy" or "spread".
     """
 
     default_for: ClassVar[tuple[str, ...]] = ()  # The situations in which `train` takes it.
     name: str
     title: str
-    decoder: MaskedDecoder | None
     capsule_size: int | None = None
     longest_capsule = 1.0
     features: str | None = None
-    loss = "margin"
     evidence_layer: str | None = None  # Its output [B, C, *grid] stands in for the pixels.
     may_skip_weights = False  # Whether a step may leave some weight without a gradient.
+    _traced_layer: str | None = None  # Its last input is what `trace` gives as features.
+    _absent_weight: float | None = None
+    _reconstruction_weight: float | None = None
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -57,6 +60,8 @@ class Classifier(nn.Module):
         self.multi_label = False
         self.familiarity_threshold: float | None = None
         self.preprocess: Callable[..., Tensor] | None = None
+        self.decoder: MaskedDecoder | None = None
+        self.familiarity: Familiarity | None = None
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
@@ -69,19 +74,36 @@ class Classifier(nn.Module):
                 capsules of all classes present.
             objects: Class indices [B, P]. Decodes one picture for each column instead.
         """
+        self._check(images)
+        return self.forward_head(self.forward_features(images), labels, objects=objects)
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """The first half of `forward`. If it is frozen, `train` keeps its results in a cache."""
         raise NotImplementedError
 
-    def trace(self, images: Tensor) -> Trace:
-        """Runs the model and also returns its couplings and the features behind its scores."""
-        with record_couplings(self) as couplings:
-            out = self(images)
-        return Trace(out, _richest(out), tuple(each.values for each in couplings))
+    def forward_head(
+        self, features: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
+    ) -> Output:
+        """The second half of `forward`, on what `forward_features` gave."""
+        out = self._classify(features)
+        if self.decoder is not None and out.capsules is not None:
+            out = out._replace(reconstruction=self._reconstruct(out.capsules, labels, objects))
+        return self._completed(out, features)
 
-    def _traced_features(self, images: Tensor) -> Tensor:
-        """Those of `trace`. Where the output holds them, no couplings are recorded."""
-        if type(self).trace is Classifier.trace:
-            return _richest(self(images))
-        return self.trace(images).features
+    def trace(self, images: Tensor, *, couplings: bool = True) -> Trace:
+        """Runs the model and also returns the features behind its scores, and its couplings."""
+        records: list[Couplings] = []
+        inputs: list[Tensor] = []
+        with ExitStack() as stack:
+            if couplings:
+                records = stack.enter_context(record_couplings(self))
+            if self._traced_layer is not None:
+                watch = self.get_submodule(self._traced_layer).register_forward_pre_hook
+                stack.enter_context(watch(lambda _, given: inputs.append(given[0])))
+            out = self(images)
+        known = (*inputs[-1:], out.capsules, out.logits, out.scores)
+        features = next(each for each in known if each is not None)
+        return Trace(out, features, tuple(each.values for each in records))
 
     def decode(self, capsules: Tensor, classes: Tensor | None = None) -> Tensor:
         """Pictures from capsules [B, J, D]: from each given class's capsule, else the longest."""
@@ -95,6 +117,12 @@ class Classifier(nn.Module):
         return task_for(self.multi_label)
 
     @property
+    def loss(self) -> Loss:
+        """What trains it: "margin", "cross-entropy" or "spread", as its `Output` says."""
+        with evaluating(self):
+            return self(next(self.parameters()).new_zeros(1, *self.config.input_shape)).loss
+
+    @property
     def excludes_classes(self) -> bool:
         """Whether one class can score high only if the others score low, with any labels."""
         routing = getattr(getattr(self, "classes", None), "routing", None)
@@ -105,28 +133,55 @@ class Classifier(nn.Module):
         """Whether training adds a reconstruction's error to the loss."""
         return self.decoder is not None
 
-    def _head(self) -> tuple[str, ...]:
-        """The layers that belong to the classes, and start afresh for other ones."""
-        return ("classes",)
+    def head_layers(self) -> tuple[str, ...]:
+        """The layers that belong to the classes, and start afresh in fine-tuning on others."""
+        return ("classes", "familiarity")
 
-    def _rates(self) -> dict[nn.Parameter, float]:
-        """The weights that learn at another rate, with its share of the recipe's."""
+    def layer_rates(self) -> dict[str, float]:
+        """The layers or parameters that learn at another rate, with its share of the recipe's."""
         return {}
 
-    def _renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Saved weights under the names that its layers have now."""
-        return weights
+    def feature_sources(self) -> tuple[dict[str, Tensor], object]:
+        """The tensors and the settings that a frozen `forward_features` may depend on."""
+        frozen = {name: p for name, p in self.named_parameters() if not p.requires_grad}
+        buffers = {n: b for n, b in self.named_buffers() if "familiarity" not in n.split(".")}
+        return frozen | buffers, (self.name, vars(self.config))
 
-    def _frozen_encoder(self) -> nn.Module | None:
-        """A first part that never learns. Within `_taking_features`, `forward` takes its output."""
-        return None
+    def _classify(self, features: Tensor) -> Output:
+        """What the layer `classes` makes of them, with the score and the loss of its routing."""
+        layer = self.get_submodule("classes")
+        if not isinstance(layer, RoutedLayer):
+            return self._output_of(layer(features))
+        capsules, scores, logits = layer.classify(features)
+        if logits is not None and self.multi_label:
+            scores = logits.sigmoid()
+        activations = scores if layer.loss == "spread" else None
+        return Output(scores, capsules, logits=logits, activations=activations)
 
-    def _taking_features(self) -> AbstractContextManager[None]:
-        raise NotImplementedError
+    def _reconstruct(
+        self, capsules: Tensor, labels: Tensor | None, objects: Tensor | None
+    ) -> Tensor | None:
+        if objects is None:
+            return None if labels is None else self.decode(capsules, labels)
+        check_tensor("objects", objects)
+        check_shape("objects", objects, (capsules.shape[0], "P"))
+        copies = capsules.repeat_interleave(objects.shape[1], dim=0)
+        return self.decode(copies, objects.flatten()).unflatten(0, objects.shape)
 
-    def _fit_familiarity(self, batches: Iterator[tuple[Tensor, Tensor]]) -> bool:
-        """Learns `Output.familiarity` from training batches, if it gives that, and says so."""
-        return False
+    def _completed(self, out: Output, features: Tensor) -> Output:
+        """Adds familiarity, and the loss's weights as tensors [B], which devices can gather."""
+        usual = {
+            "absent_weight": self._absent_weight,
+            "reconstruction_weight": self._reconstruction_weight,
+        }
+        fields = {
+            name: at_least_float32(out.scores.new_ones(out.scores.shape[0])) * weight
+            for name, weight in usual.items()
+            if weight is not None and getattr(out, name) is None
+        }
+        if self.familiarity is not None and not self.training:
+            fields["familiarity"] = self.familiarity(features)
+        return out._replace(**fields)
 
     def _check(self, images: Tensor) -> None:
         check_tensor("images", images)
@@ -135,17 +190,12 @@ class Classifier(nn.Module):
         check_floating("images", images)
         check_shape("images", images, ("B", *self.config.input_shape))
 
-    def _output_of_layer(self, layer: RoutedLayer, u: Tensor) -> Output:
-        """What a class layer makes of `u`, with the score and the loss of its routing's paper."""
-        capsules, scores, logits = layer.classify(u)
-        if logits is not None and self.multi_label:
-            scores = logits.sigmoid()
-        activations = scores if layer.loss == "spread" else None
-        return Output(scores, capsules, logits=logits, activations=activations)
-
-    def _output_of_logits(self, logits: Tensor) -> Output:
-        logits = logits.to(result_dtype(logits))
-        return Output(logits.sigmoid() if self.multi_label else logits.softmax(1), logits=logits)
+    def _output_of(self, result: Tensor) -> Output:
+        """The scores of logits [B, J] or of class capsules [B, J, D]."""
+        result = result.to(result_dtype(result))
+        if result.dim() == 3:
+            return Output(torch.linalg.vector_norm(result, dim=2) / self.longest_capsule, result)
+        return Output(result.sigmoid() if self.multi_label else result.softmax(1), logits=result)
 
 
 @contextmanager
@@ -159,11 +209,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
-
-
-def for_each_image(value: float, scores: Tensor) -> Tensor:
-    """A number as a tensor [B], which is split and gathered across devices with its batch."""
-    return at_least_float32(scores.new_ones(scores.shape[0])) * value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,7 +254,6 @@ class CapsuleClassifier(Classifier):
         assert config.reconstruction_size is not None and config.absent_weight is not None
         J, D = config.num_classes, config.capsule_size
         picture = (config.input_shape[0], *config.reconstruction_size)
-        self.decoder = None
         if config.decoder:
             hidden, in_unit_range = config.decoder_hidden, config.dims != 1
             self.decoder = MaskedDecoder(J, D, picture, hidden=hidden, sigmoid=in_unit_range)
@@ -219,42 +263,3 @@ class CapsuleClassifier(Classifier):
             if mean_error_weight
             else adaptation.RECONSTRUCTION_WEIGHT
         )
-
-    def _classify(self, images: Tensor) -> Output:
-        """The class capsules and their scores."""
-        raise NotImplementedError
-
-    def forward(
-        self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
-    ) -> Output:
-        self._check(images)
-        out = self._classify(images)
-        assert out.capsules is not None
-        return self._weighted(out)._replace(
-            reconstruction=self._reconstruct(out.capsules, labels, objects)
-        )
-
-    def _reconstruct(
-        self, capsules: Tensor, labels: Tensor | None, objects: Tensor | None
-    ) -> Tensor | None:
-        if self.decoder is None:
-            return None
-        if objects is None:
-            return None if labels is None else self.decoder(capsules, labels)
-        check_tensor("objects", objects)
-        check_shape("objects", objects, (capsules.shape[0], "P"))
-        copies = capsules.repeat_interleave(objects.shape[1], dim=0)
-        return self.decoder(copies, objects.flatten()).unflatten(0, objects.shape)
-
-    def _output_of_capsules(self, capsules: Tensor) -> Output:
-        return Output(torch.linalg.vector_norm(capsules, dim=2) / self.longest_capsule, capsules)
-
-    def _weighted(self, out: Output) -> Output:
-        return out._replace(
-            reconstruction_weight=for_each_image(self._reconstruction_weight, out.scores),
-            absent_weight=for_each_image(self._absent_weight, out.scores),
-        )
-
-
-def _richest(out: Output) -> Tensor:
-    return next(each for each in (out.capsules, out.logits, out.scores) if each is not None)

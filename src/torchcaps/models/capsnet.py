@@ -15,8 +15,9 @@ from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
 from torchcaps.models.config import Repeats
 from torchcaps.models.output import Output
 from torchcaps.models.registry import register_model
-from torchcaps.nn import DenseCapsules, DynamicCapsules, PrimaryCapsules, create_routing
+from torchcaps.nn import PrimaryCapsules, create_routing
 from torchcaps.nn.convolution import Convolution
+from torchcaps.nn.dynamic import CapsNetCapsules
 from torchcaps.nn.window import Window
 from torchcaps.settings import Amount, Count, CountOrZero
 
@@ -67,6 +68,7 @@ class CapsNetConfig(CapsuleConfig):
     leaky: bool = False
     detach: bool = False
     shared: bool | None = None
+    min_length: Amount = 0.0
 
     @property
     def kernel(self) -> int:
@@ -156,15 +158,13 @@ class CapsNet(CapsuleClassifier):
             dims=config.dims,
         )
         sizes = math.prod(config.grid()) * config.channels, config.primary_size, J, D
-        options: dict[str, Any] = {
-            "matrices": config.channels if config.shared else None
-        } | config.routing_options()
-        self.classes = (
-            DynamicCapsules(*sizes, **options)
-            if config.routing == "dynamic"
-            else DenseCapsules(*sizes, routing=config.routing, **options)
+        self.classes = CapsNetCapsules(
+            *sizes,
+            routing=config.routing,
+            matrices=config.channels if config.shared else None,
+            min_length=config.min_length,
+            **config.routing_options(),
         )
-        self.loss = self.classes.loss
         self._add_decoder(config)
         self._crop, self._input_mean = config.crop, config.input_mean
         self._scale_weights()
@@ -173,22 +173,17 @@ class CapsNet(CapsuleClassifier):
     def _scale_weights(self) -> None:
         # Glorot's rule counts the stem's 256 outputs, which would leave every capsule near zero.
         nn.init.kaiming_uniform_(self.stem.weight, nonlinearity="linear").mul_(_STEM_GAIN)
-        if not isinstance(self.classes, DynamicCapsules):
-            return
         # Adam's steps have one size for every weight, so large weights learn slowly. The layer's
         # own scale, which suits a stack of layers, grows with the number of classes.
         weight = self.classes.weight
         weight.mul_((_MAX_ROUTING_SPREAD / weight.square().mean().sqrt()).clamp(max=1))
 
-    def _primary(self, images: Tensor) -> Tensor:
+    def forward_features(self, images: Tensor) -> Tensor:
         if edge := self._crop:
             images = F.pad(images, [-edge] * (2 * self.config.dims))
         if self._input_mean:
             images = images - self._input_mean
         return self.primary(self.stem(images))
 
-    def _classify(self, images: Tensor) -> Output:
-        u = self._primary(images).flatten(1, -2)
-        if isinstance(self.classes, DenseCapsules):
-            return self._output_of_layer(self.classes, u)
-        return self._output_of_capsules(self.classes(u))
+    def _classify(self, features: Tensor) -> Output:
+        return super()._classify(features.flatten(1, -2))

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
 from torchcaps.models.config import Repeats
-from torchcaps.models.output import Output
 from torchcaps.models.registry import register_model
 from torchcaps.models.wide_stem import WideStemConfig
 from torchcaps.nn import DenseCapsules, PrimaryCapsules
+from torchcaps.nn.routing.dynamic import DynamicRouting
 from torchcaps.settings import Count, Positive
 
 # The default rate suited both this network and its control on MultiMNIST's validation pairs.
@@ -42,16 +42,9 @@ class CapsNetSmall(CapsuleClassifier):
         T, K = config.channels, config.primary_size
         self.primary = PrimaryCapsules(width, T, K, kernel_size=1, stride=1, dims=config.dims)
         J, D = config.num_classes, config.capsule_size
-        self.classes = DenseCapsules(
-            positions * T, K, J, D, iterations=config.iterations, min_length=0
-        )
-        self._sharpness = config.sharpness
+        routing = DynamicRouting(config.iterations, sharpness=config.sharpness)
+        self.classes = DenseCapsules(positions * T, K, J, D, routing=routing, min_length=0)
         self._add_decoder(config, mean_error_weight=_MEAN_ERROR_WEIGHT)
 
-    def _classify(self, images: Tensor) -> Output:
-        u = self.primary(self.stem(images))
-        if self._sharpness == 1:
-            return self._output_of_capsules(self.classes(u))
-        # Activations weigh the sums and not the logits, so only the logits grow.
-        share = u.new_full(u.shape[:-1], 1 / self._sharpness)
-        return self._output_of_capsules(self.classes(u * self._sharpness, activation=share))
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self.primary(self.stem(images))

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchcaps.models import adaptation
-from torchcaps.models.base import for_each_image
 from torchcaps.models.config import Repeats
 from torchcaps.models.encoded import RECIPES, EncodedClassifier, EncodedConfig
 from torchcaps.models.output import Output
@@ -55,12 +54,10 @@ class CapsuleHeadClassifier(EncodedClassifier):
             capsule_size=config.capsule_size,
             channels_last=False,
         )
-        self.capsule_size, self.loss = config.capsule_size, self.classes.loss
-        self._absent_weight = self.config.absent_weight or 0.0
+        self.capsule_size, self._absent_weight = config.capsule_size, self.config.absent_weight
 
     def _classify(self, features: Tensor) -> Output:
-        out = self._output_of_layer(self.classes, features)
-        return out._replace(absent_weight=for_each_image(self._absent_weight, out.scores))
+        return super()._classify(self.dropout(features))
 
-    def _rates(self) -> dict[nn.Parameter, float]:
-        return super()._rates() | {self.classes.weight: self.classes.routing._head_scale}
+    def layer_rates(self) -> dict[str, float]:
+        return super().layer_rates() | {"classes.weight": self.classes.routing._head_scale}

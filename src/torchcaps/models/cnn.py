@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchcaps.models import adaptation
 from torchcaps.models.base import Classifier
 from torchcaps.models.config import Config
-from torchcaps.models.output import Output, Trace
+from torchcaps.models.output import Output
 from torchcaps.models.registry import register_model
 from torchcaps.nn.convolution import NormalisedConvolution
 from torchcaps.nn.window import Window
@@ -41,24 +41,21 @@ class CNNConfig(Config):
 class DenseClassifier(Classifier):
     """Convolutions `stages`, then two fully connected layers."""
 
-    features, loss = "the last hidden layer", "cross-entropy"
+    features, _traced_layer = "the last hidden layer", "dropout"
     stages: nn.Sequential
 
     def _add_head(self, inputs: int, hidden: int, dropout: float, *, multi_label: bool) -> None:
-        self.decoder, self.multi_label = None, multi_label
+        self.multi_label = multi_label
         self.dropout = nn.Dropout(dropout)
         self.hidden = nn.Linear(inputs, hidden)
         self.classes = nn.Linear(hidden, self.config.num_classes)
 
-    def forward(
-        self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
-    ) -> Output:
-        return self.trace(images).output
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self.stages(images)
 
-    def trace(self, images: Tensor) -> Trace:
-        self._check(images)
-        features = self.hidden(self.dropout(self.stages(images).flatten(1))).relu()
-        return Trace(self._output_of_logits(self.classes(self.dropout(features))), features, ())
+    def _classify(self, features: Tensor) -> Output:
+        hidden = self.hidden(self.dropout(features.flatten(1))).relu()
+        return super()._classify(self.dropout(hidden))
 
 
 @register_model("cnn", title="CNN", recipes=_RECIPES)

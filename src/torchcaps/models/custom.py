@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from torchcaps.models import adaptation
-from torchcaps.models.base import Classifier, evaluating, for_each_image
+from torchcaps.models.base import Classifier, evaluating
 from torchcaps.models.config import Config
+from torchcaps.models.familiarity import Familiarity
 from torchcaps.models.output import Output
 from torchcaps.nn import MaskedDecoder
-from torchcaps.ops.precision import result_dtype
 
 
 def build_custom(build: Callable[..., nn.Module], config: Config) -> Classifier:
@@ -39,22 +39,33 @@ class CustomClassifier(Classifier):
     """Holds the user's module as `network`, and makes an `Output` of whatever that returns."""
 
     may_skip_weights = True
+    _reconstruction_weight = adaptation.RECONSTRUCTION_WEIGHT
 
-    def __init__(self, network: nn.Module, config: Config, build: Callable[..., nn.Module]) -> None:
+    def __init__(self, network: Any, config: Config, build: Callable[..., nn.Module]) -> None:
         super().__init__(config)
         self.network, self._build = network, build
         self.multi_label = getattr(config, "multi_label", False)
-        self._takes = inspect.signature(network.forward).parameters.keys() & {"labels", "objects"}
+        self._absent_weight = adaptation.absent_weight(config.num_classes)
+        self._takes = _labels_taken_by(network.forward)
+        self._is_split = all(
+            hasattr(network, each) for each in ("forward_features", "forward_head")
+        )
+        self._head_takes = _labels_taken_by(network.forward_head) if self._is_split else set()
+        if isinstance(familiarity := getattr(network, "familiarity", None), Familiarity):
+            if not self._is_split:
+                raise ValueError("its familiarity needs forward_features and forward_head")
+            self._share("familiarity", familiarity)
         if next(network.parameters(), None) is None:
             raise ValueError("it has no parameters to train")
         out = self._first_pass()
-        self.loss = "margin" if out.logits is None else "cross-entropy"
         if out.capsules is not None:
             self.capsule_size, self.features = out.capsules.shape[2], "the class capsule"
-        decoder = getattr(network, "decoder", None)
-        decodes = isinstance(decoder, MaskedDecoder) and out.capsules is not None
-        # Past `Module`, which would list the decoder's weights a second time.
-        object.__setattr__(self, "decoder", decoder if decodes else None)
+            if isinstance(decoder := getattr(network, "decoder", None), MaskedDecoder):
+                self._share("decoder", decoder)
+
+    def _share(self, name: str, layer: nn.Module) -> None:
+        """Sets an attribute past `Module`, which would list the layer's weights a second time."""
+        object.__setattr__(self, name, layer)
 
     def _first_pass(self) -> Output:
         """Shows what the module returns, and gives lazy layers their weights."""
@@ -69,8 +80,15 @@ class CustomClassifier(Classifier):
     def reconstructs(self) -> bool:
         return bool(self._takes)
 
-    def _head(self) -> tuple[str, ...]:
-        """The layers whose shapes follow the number of classes."""
+    def layer_rates(self) -> dict[str, float]:
+        method = getattr(self.network, "layer_rates", None)
+        rates = method() if inspect.ismethod(method) else {}
+        return {f"network.{name}": share for name, share in rates.items()}
+
+    def head_layers(self) -> tuple[str, ...]:
+        """Unless the module names them, the layers whose shapes follow the number of classes."""
+        if inspect.ismethod(getattr(self.network, "head_layers", None)):
+            return tuple(f"network.{name}" for name in (*self.network.head_layers(), "familiarity"))
         wider = replace(self.config, num_classes=self.config.num_classes + 1)
         with torch.random.fork_rng(devices=[]):
             other = build_custom(self._build, wider).state_dict()
@@ -81,32 +99,42 @@ class CustomClassifier(Classifier):
     def forward(
         self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
     ) -> Output:
+        if self.familiarity is not None:
+            return super().forward(images, labels, objects=objects)
         self._check(images)
-        given = {"labels": labels, "objects": objects}
-        out = self._as_output(self.network(images, **{key: given[key] for key in self._takes}))
-        expected = (images.shape[0], self.config.num_classes)
+        # The module's own `forward` decides, and its hooks apply, whatever halves it has.
+        return self._run(self.network, self._takes, images, labels=labels, objects=objects)
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """The images themselves, unless the module has both halves."""
+        return self.network.forward_features(images) if self._is_split else images
+
+    def forward_head(
+        self, features: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
+    ) -> Output:
+        if not self._is_split:
+            return self(features, labels, objects=objects)
+        head = self.network.forward_head
+        return self._run(head, self._head_takes, features, labels=labels, objects=objects)
+
+    def _run(self, part: Callable[..., Any], takes: set[str], x: Tensor, **given: Any) -> Output:
+        out = part(x, **{key: given[key] for key in takes})
+        if isinstance(out, Tensor) and out.dim() in (2, 3):
+            out = self._output_of(out)
+        if not isinstance(out, Output):
+            found = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+            raise ValueError(
+                "its forward must return logits [B, J], class capsules [B, J, D] or a "
+                f"torchcaps.models.Output, not {found}"
+            )
+        expected = (x.shape[0], self.config.num_classes)
         if out.scores.shape != expected:
             raise ValueError(
                 f"expected a score for each of {expected[1]} classes, as {list(expected)}, but "
                 f"its forward gives {list(out.scores.shape)}"
             )
-        usual = {
-            "reconstruction_weight": adaptation.RECONSTRUCTION_WEIGHT,
-            "absent_weight": adaptation.absent_weight(self.config.num_classes),
-        }
-        unset = [key for key in usual if getattr(out, key) is None]
-        return out._replace(**{key: for_each_image(usual[key], out.scores) for key in unset})
+        return self._completed(out, x)
 
-    def _as_output(self, result: Any) -> Output:
-        if isinstance(result, Output):
-            return result
-        if not isinstance(result, Tensor) or result.dim() not in (2, 3):
-            found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(
-                "its forward must return logits [B, J], class capsules [B, J, D] or a "
-                f"torchcaps.models.Output, not {found}"
-            )
-        if result.dim() == 2:
-            return self._output_of_logits(result)
-        capsules = result.to(result_dtype(result))
-        return Output(torch.linalg.vector_norm(capsules, dim=2), capsules)
+
+def _labels_taken_by(function: Callable[..., object]) -> set[str]:
+    return inspect.signature(function).parameters.keys() & {"labels", "objects"}

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from torchcaps.models import adaptation
 from torchcaps.models.base import CapsuleClassifier, CapsuleConfig
-from torchcaps.models.output import Output
 from torchcaps.models.registry import register_model
 from torchcaps.nn import DenseCapsules
 from torchcaps.nn.convolution import Convolution
@@ -114,7 +113,7 @@ class EfficientCapsNet(CapsuleClassifier):
         self.classes = DenseCapsules(
             I, K, config.num_classes, config.capsule_size, routing=config.routing, min_length=0
         )
-        self.loss, self._capsules = self.classes.loss, (I, K)
+        self._capsules = I, K
         self._add_decoder(config, mean_error_weight=0.392)
         self._initialise()
 
@@ -126,13 +125,12 @@ class EfficientCapsNet(CapsuleClassifier):
             fan = fan_in + fan_out if layer in decoding[-1:] else fan_in
             truncated_normal_(layer.weight, math.sqrt(2 / fan) / _TRUNCATED_STD)
 
-    def _classify(self, images: Tensor) -> Output:
+    def forward_features(self, images: Tensor) -> Tensor:
         x = images
         convolution: Any
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
             x = batch_norm(convolution(x), norm, relu=False, backend=convolution.backend)
-        s = self.primary(x).unflatten(1, self._capsules)
-        return self._output_of_layer(self.classes, self.classes.routing.primary(s))
+        return self.classes.routing.primary(self.primary(x).unflatten(1, self._capsules))
 
 
 class _Depthwise(nn.Module):

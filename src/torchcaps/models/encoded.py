@@ -1,19 +1,15 @@
 """What `capsule-head` and its control share: the encoder, and a measure of familiarity."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from torchcaps.models import adaptation
 from torchcaps.models.backbone import Backbone, describe_backbone, input_size
 from torchcaps.models.base import Classifier
 from torchcaps.models.config import Config
-from torchcaps.models.familiarity import Familiarity, summarise
-from torchcaps.models.output import Output
+from torchcaps.models.familiarity import Familiarity
 from torchcaps.models.residual import DESIGNS, ResidualEncoder
 from torchcaps.settings import Count, CountOrZero, Positive, ShareBelowOne
 
@@ -86,7 +82,6 @@ class EncodedClassifier(Classifier):
     def __init__(self, config: EncodedConfig) -> None:
         pretrained, config = config.backbone_description is None, config.resolved()
         super().__init__(config)
-        self.decoder = None
         self.encoder: Backbone | ResidualEncoder
         if config.backbone_description and config.backbone_size:
             self.encoder = Backbone(
@@ -101,49 +96,15 @@ class EncodedClassifier(Classifier):
                 config.input_shape, config.stem_channels, config.stem_stride
             )
         self._encoder_rate = config.backbone_rate if config.backbone else 1.0
-        self._takes_features = False
         self.dropout = nn.Dropout(config.dropout or 0.0)
         self.familiarity = Familiarity(self.encoder.width, config.num_classes)
 
-    def _classify(self, features: Tensor) -> Output:
-        raise NotImplementedError
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self.encoder(images)
 
-    def forward(
-        self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
-    ) -> Output:
-        if not self._takes_features:
-            self._check(images)
-        features = images if self._takes_features else self.encoder(images)
-        out = self._classify(self.dropout(features))
-        return out if self.training else out._replace(familiarity=self.familiarity(features))
+    def layer_rates(self) -> dict[str, float]:
+        return {"encoder": self._encoder_rate}
 
-    def _rates(self) -> dict[nn.Parameter, float]:
-        return dict.fromkeys(self.encoder.parameters(), self._encoder_rate)
-
-    def _renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        if isinstance(self.encoder, Backbone):
-            return self.encoder.renamed(weights, "encoder.network.")
-        return weights
-
-    def _frozen_encoder(self) -> nn.Module | None:
-        return None if any(p.requires_grad for p in self.encoder.parameters()) else self.encoder
-
-    @contextmanager
-    def _taking_features(self) -> Iterator[None]:
-        self._takes_features = True
-        try:
-            yield
-        finally:
-            self._takes_features = False
-
-    def _fit_familiarity(self, batches: Iterator[tuple[Tensor, Tensor]]) -> bool:
-        device, summaries, labels = self.familiarity.whitening.device, [], []
-        for images, some in batches:
-            features = images if self._takes_features else self.encoder(images.to(device))
-            summaries.append(summarise(features))
-            labels.append(some)
-        self.familiarity.fit(torch.cat(summaries), torch.cat(labels))
-        return True
-
-    def _head(self) -> tuple[str, ...]:
-        return ("classes", "familiarity")
+    def feature_sources(self) -> tuple[dict[str, Tensor], object]:
+        """Those of the encoder alone, so that every head finds the same features in the cache."""
+        return self.encoder.state_dict(), getattr(self.encoder, "size", None)

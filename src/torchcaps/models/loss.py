@@ -11,6 +11,7 @@ from torchcaps.ops import margin_loss, spread_loss
 from torchcaps.ops.checks import check_floating, check_shape
 from torchcaps.ops.labels import to_multi_hot
 from torchcaps.ops.precision import at_least_float32, without_autocast
+from torchcaps.tasks import task_of
 
 _AXES = (("length",), ("H", "W"), ("depth", "H", "W"))
 
@@ -55,9 +56,10 @@ def capsule_loss(
         >>> capsule_loss(model(images, labels), images, labels).backward()
     """
     batch = max(out.scores.shape[0], 1)
-    if out.logits is not None:
-        loss = _cross_entropy(at_least_float32(out.logits), labels) / batch
-    elif out.activations is not None:
+    if out.loss == "cross-entropy":
+        loss = _cross_entropy(out, labels) / batch
+    elif out.loss == "spread":
+        assert out.activations is not None
         loss = spread_loss(out.activations, labels, margin=spread_margin)
     else:
         absent = 0.5 if out.absent_weight is None else out.absent_weight.unsqueeze(1)
@@ -76,9 +78,11 @@ def capsule_loss(
     return loss + (weight * error.square().flatten(1).sum(1)).sum() / batch
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def _cross_entropy(out: Output, labels: Tensor) -> Tensor:
+    assert out.logits is not None
+    logits = at_least_float32(out.logits)
     present = to_multi_hot("labels", labels, logits)
-    if labels.dim() == 2:
+    if task_of(labels).multi_label:
         return F.binary_cross_entropy_with_logits(logits, present, reduction="sum")
     return -(present * logits.log_softmax(1)).sum()
 

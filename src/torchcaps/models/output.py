@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torchcaps.nn.routing.base import Loss
+
 
 class Output(NamedTuple):
     """A model's result, with all that `capsule_loss` needs.
@@ -32,6 +34,13 @@ class Output(NamedTuple):
     absent_weight: Tensor | None = None
     activations: Tensor | None = None
     familiarity: Tensor | None = None
+
+    @property
+    def loss(self) -> Loss:
+        """What trains the scores: "cross-entropy" with logits, "spread" with activations."""
+        if self.logits is not None:
+            return "cross-entropy"
+        return "margin" if self.activations is None else "spread"
 
 
 class Trace(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from torchcaps.models.encoded import RECIPES, EncodedClassifier, EncodedConfig
-from torchcaps.models.output import Output, Trace
+from torchcaps.models.output import Output
 from torchcaps.models.registry import register_model
 from torchcaps.settings import Count
 
@@ -26,7 +26,7 @@ class PooledHead(EncodedClassifier):
     The projection ends in a tanh, as the primary capsules of class attention do.
     """
 
-    features, loss = "the pooled features", "cross-entropy"
+    features, _traced_layer = "the pooled features", "classes"
 
     def __init__(self, config: PooledHeadConfig) -> None:
         super().__init__(config)
@@ -35,17 +35,9 @@ class PooledHead(EncodedClassifier):
         self.values = nn.Linear(self.encoder.width, config.heads * config.head_size)
         self.classes = nn.Linear(config.heads * config.head_size, config.num_classes)
 
-    def _pooled(self, features: Tensor) -> Tensor:
-        x = features.flatten(2).mT
+    def _classify(self, features: Tensor) -> Output:
+        x = self.dropout(features).flatten(2).mT
         x = x * (x.float().square().mean((1, 2), keepdim=True) + 1e-12).rsqrt().to(x.dtype)
         shares = self.attention(x).softmax(1)
         values = self.values(x).tanh().unflatten(2, (shares.shape[2], -1))
-        return (shares.unsqueeze(3) * values).sum(1).flatten(1)
-
-    def _classify(self, features: Tensor) -> Output:
-        return self._output_of_logits(self.classes(self._pooled(features)))
-
-    def trace(self, images: Tensor) -> Trace:
-        self._check(images)
-        pooled = self._pooled(self.dropout(self.encoder(images)))
-        return Trace(self._output_of_logits(self.classes(pooled)), pooled, ())
+        return super()._classify((shares.unsqueeze(3) * values).sum(1).flatten(1))

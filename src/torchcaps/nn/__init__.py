@@ -11,9 +11,9 @@ from torchcaps.nn.backend import set_backend
 from torchcaps.nn.couplings import Couplings, record_couplings
 from torchcaps.nn.decoder import MaskedDecoder
 from torchcaps.nn.dense import DenseCapsules
-from torchcaps.nn.dynamic import DynamicCapsules
+from torchcaps.nn.dynamic import ConvDynamicCapsules, DynamicCapsules
 from torchcaps.nn.head import CapsuleHead
-from torchcaps.nn.local import ConvCapsules, ConvDynamicCapsules
+from torchcaps.nn.local import ConvCapsules
 from torchcaps.nn.primary import PrimaryCapsules
 from torchcaps.nn.routing import RoutingAlgorithm, create_routing, list_routings, register_routing
 

@@ -64,9 +64,10 @@ class CapsuleActivation(BackendLayer):
             check_shape("residual", residual, s.shape)
         if residual is None and self.function is torch.tanh:
             return self._affine(s, "tanh")
-        return self.function(self._preactivation(s, residual))
+        return self.function(self.preactivation(s, residual))
 
-    def _preactivation(self, s: Tensor, residual: Tensor | None) -> Tensor:
+    def preactivation(self, s: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The capsules before `function`."""
         z = self._affine(s, "none")
         return z if residual is None else z + residual
 

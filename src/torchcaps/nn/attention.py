@@ -2,28 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchcaps.nn.activation import CapsuleActivation, glorot_
 from torchcaps.nn.backend import BackendLayer
-from torchcaps.nn.couplings import Recordable, record_couplings
+from torchcaps.nn.couplings import Recordable
 from torchcaps.nn.window import PaddingRule, Size, Window
 from torchcaps.ops import attention_routing
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_shape
 from torchcaps.ops.convolution import convolve
 from torchcaps.ops.dropout import dropout
-
-
-class AttentionTrace(NamedTuple):
-    """What an attention layer computed."""
-
-    capsules: Tensor  # [B, *size, N, D]
-    preactivation: Tensor  # The same before the tanh.
-    couplings: Tensor  # [B, *size, N, M]
 
 
 class ConvAttentionCapsules(BackendLayer, Recordable):
@@ -52,6 +43,8 @@ class ConvAttentionCapsules(BackendLayer, Recordable):
         >>> layer(torch.rand(2, 14, 14, 8, 16)).shape
         torch.Size([2, 7, 7, 4, 32])
     """
+
+    _map_size: tuple[int, ...] | None = None  # The only size that the layer takes.
 
     def __init__(
         self,
@@ -103,25 +96,16 @@ class ConvAttentionCapsules(BackendLayer, Recordable):
     def forward(
         self, u: Tensor, *, return_couplings: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns the output capsules, and the couplings [B, *size', N, M] if asked for."""
-        s, couplings = self._route(u)
-        capsules = self.activation(s, u if self.residual else None)
-        return (capsules, couplings) if return_couplings else capsules
+        """Returns the output capsules, and the couplings [..., N, M] if asked for."""
+        s, couplings = self._route(self._votes(u))
+        capsules = self._shaped(self.activation(s, u if self.residual else None))
+        return (capsules, self._shaped(couplings)) if return_couplings else capsules
 
-    def _trace(self, u: Tensor) -> AttentionTrace:
-        """Watches an ordinary call, so that the hooks and pruning of both modules apply."""
-        inputs: list[Tensor] = []
-        with (
-            self.activation.register_forward_hook(lambda _, given, __: inputs.extend(given)),
-            record_couplings(self) as records,
-        ):
-            capsules = self(u)
-        z = self.activation._preactivation(*inputs)
-        return AttentionTrace(capsules.reshape(z.shape), z, records[0].values[0].mT)
-
-    def _route(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        self._check(u)
-        M, N, D = self.transform_bias.shape
+    def _votes(self, u: Tensor) -> Tensor:
+        """[B, *size', N, M, D]."""
+        M, N, D, K = self.transform_weight.shape[:4]
+        check_alike("u", u, self.transform_weight)
+        check_shape("u", u, ("B", *(self._map_size or self.window.axes), M, K))
         kept = dropout(u, self.dropout, backend=self.backend) if self.training else u
         # One group for each input channel. With channels last, all the reshaping is free.
         maps = convolve(
@@ -133,7 +117,10 @@ class ConvAttentionCapsules(BackendLayer, Recordable):
             groups=M,
             backend=self.backend,
         )
-        votes = maps.movedim(1, -1).unflatten(-1, (M, N, D)).transpose(-3, -2)
+        return maps.movedim(1, -1).unflatten(-1, (M, N, D)).transpose(-3, -2)
+
+    def _route(self, votes: Tensor) -> tuple[Tensor, Tensor]:
+        """Routes each position's votes on their own, to sums [..., N, D] and couplings."""
         s, couplings = attention_routing(
             votes, self.attention_weight, return_couplings=True, backend=self.backend
         )
@@ -142,10 +129,9 @@ class ConvAttentionCapsules(BackendLayer, Recordable):
             self._record(kind="attention", values=values, sums_over="inputs", grid_of="outputs")
         return s, couplings
 
-    def _check(self, u: Tensor, size: Sequence[int] | None = None) -> None:
-        M, _, _, K = self.transform_weight.shape[:4]
-        check_alike("u", u, self.transform_weight)
-        check_shape("u", u, ("B", *(size or self.window.axes), M, K))
+    def _shaped(self, x: Tensor) -> Tensor:
+        """Drops the single position that a kernel over the whole map leaves."""
+        return x.flatten(1, -2) if self._map_size else x
 
     def extra_repr(self) -> str:
         M, N, D, K = self.transform_weight.shape[:4]
@@ -199,15 +185,4 @@ class FullAttentionCapsules(ConvAttentionCapsules):
             dims=len(map_size),
             backend=backend,
         )
-
-    def forward(
-        self, u: Tensor, *, return_couplings: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns the output capsules, and the couplings [B, N, M] if asked for."""
-        result = super().forward(u, return_couplings=return_couplings)
-        if isinstance(result, Tensor):
-            return result.flatten(1, -2)
-        return result[0].flatten(1, -2), result[1].flatten(1, -2)
-
-    def _check(self, u: Tensor, size: Sequence[int] | None = None) -> None:
-        super()._check(u, self.window.kernel)
+        self._map_size = self.window.kernel

@@ -14,53 +14,7 @@ from torchcaps.ops.checks import check_alike, check_counts, check_mask, check_sh
 from torchcaps.ops.votes import masked
 
 
-class DenseLayer(RoutedLayer):
-    """Routes a list [B, I, K], or a map [B, *size, channels, K] read as one, to [B, J, D]."""
-
-    min_length = 0.0
-
-    def __init__(
-        self, I: int, K: int, J: int, D: int, matrices: int | None, backend: Backend
-    ) -> None:
-        super().__init__(backend)
-        T = I if matrices is None else matrices
-        check_counts(in_capsules=I, in_size=K, matrices=T, out_capsules=J, out_size=D)
-        if I % T:
-            raise ValueError(f"matrices: expected a divisor of {I}, received {T}")
-        self.in_capsules, self.matrices = I, matrices
-        self.weight = nn.Parameter(torch.empty(T, J, K, D))
-
-    def _run(
-        self, u: Tensor, mask: Tensor | None, activation: Tensor | None, keep_couplings: bool
-    ) -> Routed:
-        check_alike("u", u, self.weight)
-        shape, (T, _, K, _) = u.shape[1:-1], self.weight.shape
-        I = math.prod(shape)
-        fits = I % T == 0 if self.matrices else I == T
-        if not shape or not fits or u.shape[-1] != K:
-            expected = f"a multiple of {T}" if self.matrices else T
-            raise ValueError(f"u: expected shape [B, {expected}, {K}], received {list(u.shape)}")
-        check_mask(mask, u.shape[:-1], u)
-        if mask is not None:
-            u, mask = u if self._algorithm_is_fixed else masked(u, mask), mask.flatten(1)
-        if activation is None:
-            u = lengthen(u, mask, self.min_length)
-        else:
-            check_alike("activation", activation, u)
-            check_shape("activation", activation, u.shape[:-1])
-            activation = masked(activation.flatten(1).unsqueeze(2), mask)[..., 0]
-        record = partial(self._record_on_inputs, shape)
-        routed = self._route_list(u.flatten(1, -2), activation, mask, keep_couplings, record)
-        if routed.couplings is None:
-            return routed
-        return Routed(routed.poses, routed.activations, routed.couplings.unflatten(2, shape))
-
-    def extra_repr(self) -> str:
-        T, J, K, D = self.weight.shape
-        return f"{self.in_capsules}, {K}, {J}, {D}, matrices={T}"
-
-
-class DenseCapsules(DenseLayer):
+class DenseCapsules(RoutedLayer):
     """Routes every input capsule to every output capsule: [B, I, K] to [B, J, D].
 
     It also takes a map [B, *size, channels, K] of I capsules in all. A mask and activations have
@@ -101,7 +55,42 @@ class DenseCapsules(DenseLayer):
         backend: Backend = "auto",
         **options: Any,
     ) -> None:
-        super().__init__(in_capsules, in_size, out_capsules, out_size, matrices, backend)
-        self.min_length = min_length
-        self._adopt(routing, options, in_capsules, shared=self.weight.shape[0] < in_capsules)
+        super().__init__(backend)
+        I, T = in_capsules, in_capsules if matrices is None else matrices
+        check_counts(in_capsules=I, in_size=in_size, matrices=T)
+        check_counts(out_capsules=out_capsules, out_size=out_size)
+        if I % T:
+            raise ValueError(f"matrices: expected a divisor of {I}, received {T}")
+        self.in_capsules, self.matrices, self.min_length = I, matrices, min_length
+        self.weight = nn.Parameter(torch.empty(T, out_capsules, in_size, out_size))
+        self._adopt(routing, options, I, shared=T < I)
         self.reset_parameters()
+
+    def _run(
+        self, u: Tensor, mask: Tensor | None, activation: Tensor | None, keep_couplings: bool
+    ) -> Routed:
+        check_alike("u", u, self.weight)
+        shape, (T, _, K, _) = u.shape[1:-1], self.weight.shape
+        I = math.prod(shape)
+        fits = I % T == 0 if self.matrices else I == T
+        if not shape or not fits or u.shape[-1] != K:
+            expected = f"a multiple of {T}" if self.matrices else T
+            raise ValueError(f"u: expected shape [B, {expected}, {K}], received {list(u.shape)}")
+        check_mask(mask, u.shape[:-1], u)
+        if mask is not None:
+            u, mask = masked(u, mask), mask.flatten(1)
+        if activation is None:
+            u = lengthen(u, mask, self.min_length)
+        else:
+            check_alike("activation", activation, u)
+            check_shape("activation", activation, u.shape[:-1])
+            activation = masked(activation.flatten(1).unsqueeze(2), mask)[..., 0]
+        record = partial(self._record_on_inputs, shape)
+        routed = self._route_list(u.flatten(1, -2), activation, mask, keep_couplings, record)
+        if routed.couplings is None:
+            return routed
+        return Routed(routed.poses, routed.activations, routed.couplings.unflatten(2, shape))
+
+    def extra_repr(self) -> str:
+        T, J, K, D = self.weight.shape
+        return f"{self.in_capsules}, {K}, {J}, {D}, matrices={T}"

@@ -1,17 +1,41 @@
-"""Capsules that are densely connected by dynamic routing."""
+"""The dense and convolutional layers as CapsNet has them: no input is scaled up."""
+
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchcaps.nn.dense import DenseLayer
-from torchcaps.nn.routing.base import Routed, initialise_for_squash
-from torchcaps.ops import dynamic
+from torchcaps.nn.dense import DenseCapsules
+from torchcaps.nn.local import ConvCapsules
+from torchcaps.nn.routed import routing_option
+from torchcaps.nn.routing.base import SHORT_START, Routed
+from torchcaps.nn.routing.dynamic import DynamicRouting
+from torchcaps.nn.window import PaddingRule, Size
 from torchcaps.ops.backends import Backend
-from torchcaps.ops.checks import check_counts
 
 
-class DynamicCapsules(DenseLayer):
-    """Routes every input capsule to every output capsule: [B, I, K] to [B, J, D].
+class CapsNetCapsules(DenseCapsules):
+    """Starts at full length, and has dynamic routing's options and bias as its own attributes."""
+
+    iterations, leaky, detach = map(routing_option, ("iterations", "leaky", "detach"))
+    bias: Tensor | None
+
+    def __init__(self, *sizes: int, min_length: float = 0, **options: Any) -> None:
+        super().__init__(*sizes, min_length=min_length, **options)
+        if type(self.routing) is DynamicRouting:
+            self.bias, self.routing.bias = self.routing.bias, None
+            self._extras += ("bias",)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.weight.div_(SHORT_START)
+        if (bias := getattr(self, "bias", None)) is not None:
+            bias.zero_()
+
+
+class DynamicCapsules(CapsNetCapsules):
+    """`DenseCapsules` with dynamic routing, on its input as it is: [B, I, K] to [B, J, D].
 
     See `torchcaps.ops.dynamic_routing` for the formula.
 
@@ -20,9 +44,7 @@ class DynamicCapsules(DenseLayer):
         in_size: K.
         out_capsules: J.
         out_size: D.
-        matrices: T, a divisor of I: capsule i uses matrix i mod T. The number of capsule channels
-            shares the matrices over positions. With it, any multiple of T inputs is accepted,
-            and `in_capsules` only scales the initial weights.
+        matrices: As in `DenseCapsules`.
         iterations: Routing iterations.
         bias: Learns a bias [J, D] that is added before the squash.
         leaky: Adds a "none of the above" logit to the softmax.
@@ -48,29 +70,65 @@ class DynamicCapsules(DenseLayer):
         detach: bool = False,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__(in_capsules, in_size, out_capsules, out_size, matrices, backend)
-        check_counts(iterations=iterations)
-        self.iterations, self.leaky, self.detach = iterations, leaky, detach
-        self.bias = nn.Parameter(torch.empty(out_capsules, out_size)) if bias else None
-        self.reset_parameters()
+        routing = DynamicRouting(iterations, bias=bias, leaky=leaky, detach=detach)
+        sizes = in_capsules, in_size, out_capsules, out_size
+        super().__init__(*sizes, routing=routing, matrices=matrices, backend=backend)
+
+
+class ConvDynamicCapsules(ConvCapsules):
+    """`ConvCapsules` with dynamic routing, on its input as it is.
+
+    `iterations`, `bias`, `leaky` and `detach` are those of `DynamicCapsules`, and the other
+    arguments those of `ConvCapsules`. The matrices are `routing.weight`.
+
+    Examples:
+        >>> layer = ConvDynamicCapsules(4, 8, 6, 12, stride=2)
+        >>> layer(torch.rand(2, 14, 14, 4, 8)).shape
+        torch.Size([2, 7, 7, 6, 12])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        in_size: int,
+        out_channels: int,
+        out_size: int,
+        *,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: PaddingRule = "same",
+        iterations: int = 3,
+        bias: bool = False,
+        leaky: bool = False,
+        detach: bool = False,
+        dims: int = 2,
+        backend: Backend = "auto",
+    ) -> None:
+        sizes = in_channels, in_size, out_channels, out_size
+        window: dict[str, Any] = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+        routing = _RoutingWithMatrices(iterations, bias=bias, leaky=leaky, detach=detach)
+        routing.register_parameter("weight", None)  # Before the bias, as in `DynamicCapsules`.
+        super().__init__(
+            *sizes, routing=routing, dims=dims, min_length=0, backend=backend, **window
+        )
+        routing.weight = self._parameters.pop("weight")
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        return self._parameters.get("weight", self.routing.weight)
 
     def reset_parameters(self) -> None:
-        initialise_for_squash(self.weight, self.in_capsules, self.iterations, self.leaky)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        super().reset_parameters()
+        self.weight.data.div_(SHORT_START)
 
-    def _call_routing(
-        self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
+
+class _RoutingWithMatrices(DynamicRouting):
+    name = DynamicRouting.name
+    weight: Any
+
+    def forward(  # type: ignore[override]
+        self, u: Tensor, _: Tensor, *, return_couplings: bool, backend: Backend, **inputs: Any
     ) -> Routed:
-        options = self.bias, self.iterations, self.leaky, self.detach, keep_couplings, self.backend
-        v, couplings = dynamic.route(u, self.weight, activation, mask, *options)
-        return Routed(v, None, couplings)
-
-    def _is_leaky(self) -> bool:
-        return self.leaky
-
-    def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
-        return super()._vote_weights(couplings, activation) if self.bias is None else None
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, iterations={self.iterations}"
+        # Read only now, after this module's hooks have pruned them.
+        inputs |= {"return_couplings": return_couplings, "backend": backend}
+        return super().forward(u, self.weight, **inputs)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchcaps.nn.routed import RoutedLayer
+from torchcaps.nn.routed import RoutedLayer, routing_option
 from torchcaps.nn.routing.base import Routed, RoutingAlgorithm
-from torchcaps.ops import dynamic
 from torchcaps.ops.backends import Backend
 from torchcaps.ops.checks import check_alike, check_counts, check_mask
 from torchcaps.ops.precision import at_least_float32, result_dtype
@@ -58,6 +57,7 @@ class CapsuleHead(RoutedLayer):
 
     weight: nn.Parameter
     averages: Tensor
+    iterations = routing_option("iterations")
 
     def __init__(
         self,
@@ -80,12 +80,10 @@ class CapsuleHead(RoutedLayer):
         self.weight = nn.Parameter(torch.empty(channels, num_classes, primary_size, capsule_size))
         # Votes that grew as J, to make up for couplings of 1/J, would saturate the softmax.
         self.gain = math.sqrt(num_classes / (channels * capsule_size)) / _WEIGHT_STD
-        if routing is None:
-            self.iterations = 3 if iterations is None else iterations
-            check_counts(iterations=self.iterations)
-        else:
-            options = {} if iterations is None else {"iterations": iterations}
-            self._adopt(routing, options, channels, shared=True)
+        options = {} if iterations is None else {"iterations": iterations}
+        self._adopt("dynamic" if routing is None else routing, options, channels, shared=True)
+        self._averages_first = routing is None
+        if not self._averages_first:
             self.position_weight = nn.Parameter(torch.empty(in_features))
             self.register_buffer("averages", torch.zeros((), dtype=torch.bool))
             # Votes that went on growing with the number of classes would saturate the softmax.
@@ -97,7 +95,7 @@ class CapsuleHead(RoutedLayer):
         fan_in = self.primary.in_features * self.weight.shape[2]
         nn.init.normal_(self.primary.weight, std=1.5 / math.sqrt(fan_in))
         nn.init.zeros_(self.primary.bias)
-        if self._algorithm_is_fixed:
+        if self._averages_first:
             nn.init.normal_(self.weight, std=_WEIGHT_STD)
             return
         super().reset_parameters()
@@ -157,8 +155,8 @@ class CapsuleHead(RoutedLayer):
         count = present.sum(1, keepdim=True).clamp(min=1).to(x.dtype)
         mean_square = x.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
         x = (x * (mean_square + 1e-12).rsqrt()).to(self.weight.dtype)
-        u = self._algorithm.primary(at_least_float32(self.primary(x)).unflatten(2, (T, K)))
-        if self._algorithm_is_fixed:
+        u = self.routing.primary(at_least_float32(self.primary(x)).unflatten(2, (T, K)))
+        if self._averages_first:
             u = (u * (self.gain / count)[..., None]).flatten(1, 2)
         else:
             logits = at_least_float32(x @ self.position_weight.unsqueeze(1))
@@ -177,16 +175,7 @@ class CapsuleHead(RoutedLayer):
         return Routed(poses.to(dtype), activations, couplings)
 
     def _matrices(self) -> Tensor:
-        return self.weight if self._algorithm_is_fixed else self.gain * self.weight
-
-    def _call_routing(
-        self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
-    ) -> Routed:
-        if not self._algorithm_is_fixed:
-            return super()._call_routing(u, activation, mask, keep_couplings)
-        options = None, self.iterations, False, False, keep_couplings, self.backend
-        v, couplings = dynamic.route(u, at_least_float32(self.weight), None, mask, *options)
-        return Routed(v, None, couplings)
+        return at_least_float32(self.weight) if self._averages_first else self.gain * self.weight
 
     def _channels_last(self, features: Tensor) -> Tensor:
         check_alike("features", features, self.weight)
@@ -202,5 +191,4 @@ class CapsuleHead(RoutedLayer):
 
     def extra_repr(self) -> str:
         T, J, K, D = self.weight.shape
-        sizes = f"{T} of size {K} to {J} of size {D}"
-        return f"{sizes}, iterations={self.iterations}" if self._algorithm_is_fixed else sizes
+        return f"{T} of size {K} to {J} of size {D}"

@@ -3,7 +3,8 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +12,6 @@ from torchcaps.nn.backend import BackendLayer
 from torchcaps.nn.couplings import Recordable
 from torchcaps.nn.routing import RoutingAlgorithm, create_routing
 from torchcaps.nn.routing.base import Loss, Routed, Sizes
-from torchcaps.nn.routing.dynamic import DynamicRouting
 from torchcaps.ops import votes
 from torchcaps.ops.checks import check_shape, check_tensor
 from torchcaps.ops.precision import (
@@ -20,8 +20,6 @@ from torchcaps.ops.precision import (
     result_dtype,
     without_autocast,
 )
-
-_DYNAMIC = DynamicRouting()
 
 
 class Classes(NamedTuple):
@@ -33,14 +31,10 @@ class Classes(NamedTuple):
 
 
 class RoutedLayer(BackendLayer, Recordable):
-    """A layer with matrices `weight` [T, J, K, D] and an algorithm `routing`.
-
-    A layer that adopts no algorithm routes dynamically, in a `_call_routing` of its own.
-    """
+    """A layer with matrices `weight` [T, J, K, D] and an algorithm `routing`."""
 
     weight: Tensor
     routing: RoutingAlgorithm
-    _algorithm_is_fixed = True
 
     def forward(
         self,
@@ -49,7 +43,7 @@ class RoutedLayer(BackendLayer, Recordable):
         *,
         activation: Tensor | None = None,
         return_couplings: bool = False,
-        _result: Literal["capsules", "routed", "classes"] = "capsules",
+        _report: Callable[[Routed], object] | None = None,
     ) -> Any:
         """Returns the output capsules, whose lengths are their activations.
 
@@ -59,18 +53,15 @@ class RoutedLayer(BackendLayer, Recordable):
             activation: How much each input capsule counts, in 0..1.
             return_couplings: Also returns the couplings, with the iterations first.
         """
-        keep_couplings = return_couplings or _result == "routed" or self._record is not None
+        keep_couplings = return_couplings or self._record is not None
         poses, activations, couplings = routed = self._run(u, mask, activation, keep_couplings)
-        if _result == "routed":
-            return routed
+        if _report is not None:
+            _report(routed)
         capsules = poses
         if activations is not None:
             wide = at_least_float32(poses)
             direction = votes.divide(wide, wide.norm(dim=-1, keepdim=True))
             capsules = (direction * activations.unsqueeze(-1)).to(poses.dtype)
-        if _result == "classes":
-            with without_autocast(poses):
-                return Classes(capsules, *self._algorithm.score(poses, activations))
         return (capsules, couplings) if return_couplings else capsules
 
     # Both go through the module's call, so that hooks and pruning apply.
@@ -78,25 +69,28 @@ class RoutedLayer(BackendLayer, Recordable):
         self, u: Tensor, mask: Tensor | None = None, *, activation: Tensor | None = None
     ) -> Routed:
         """Returns the routing's own `poses`, `activations` (or None) and `couplings` (or None)."""
-        return self(u, mask, activation=activation, _result="routed")
+        found: list[Routed] = []
+        self(u, mask, activation=activation, return_couplings=True, _report=found.append)
+        return found[0]
 
     def classify(
         self, u: Tensor, mask: Tensor | None = None, *, activation: Tensor | None = None
     ) -> Classes:
         """Returns `capsules`, the paper's `scores` in 0..1, and `logits` (or None); see `loss`."""
-        return self(u, mask, activation=activation, _result="classes")
+        found: list[Routed] = []
+        capsules = self(u, mask, activation=activation, _report=found.append)
+        poses, activations, _ = found[0]
+        with without_autocast(poses):
+            scored = self.routing.score(capsules if activations is None else poses, activations)
+        return Classes(capsules, *scored)
 
     @property
     def loss(self) -> Loss:
         """What trains this layer as a class layer: "margin", "cross-entropy" or "spread"."""
-        return self._algorithm.loss
+        return self.routing.loss
 
     def reset_parameters(self) -> None:
         self.routing.initialise(self.weight.data, self._sizes)
-
-    @property
-    def _algorithm(self) -> RoutingAlgorithm:
-        return _DYNAMIC if self._algorithm_is_fixed else self.routing
 
     def _adopt(
         self, routing: str | RoutingAlgorithm, options: Mapping[str, Any], I: int, *, shared: bool
@@ -114,7 +108,7 @@ class RoutedLayer(BackendLayer, Recordable):
         T, J, K, D = self.weight.shape
         self._sizes = Sizes(I, K, J, D, T, shared)
         routing.build(self._sizes)
-        routing._adopted, self._algorithm_is_fixed, self.routing = True, False, routing
+        routing._adopted, self.routing = True, routing
         declared = inspect.signature(routing.forward).parameters
         self._extras = tuple(name for name in ("return_couplings", "backend") if name in declared)
 
@@ -132,7 +126,7 @@ class RoutedLayer(BackendLayer, Recordable):
         keep_couplings: bool,
         record: Callable[..., None],
     ) -> Routed:
-        """Routes u [B, I, K] and records the couplings. An adopted routing needs zero padding."""
+        """Routes u [B, I, K] and records the couplings. Padding must be zero."""
         routed = self._call_routing(u, activation, mask, keep_couplings)
         if self._record is not None and routed.couplings is not None:
             evidence = None
@@ -142,10 +136,10 @@ class RoutedLayer(BackendLayer, Recordable):
                     tensors = votes.masked(u, mask), self._matrices(), routed.poses
                     evidence = votes.length_shares(c, *map(at_least_float32, tensors))
             record(
-                kind=self._algorithm.name,
+                kind=self.routing.name,
                 values=routed.couplings,
-                sums_over=self._algorithm.sums_over,
-                leaky=self._is_leaky(),
+                sums_over=self.routing.sums_over,
+                leaky=self.routing.leaky,
                 evidence=evidence,
             )
         return routed
@@ -160,9 +154,11 @@ class RoutedLayer(BackendLayer, Recordable):
             activation = None if activation is None else at_least_float32(activation)
         if not self.routing.shares_matrices:
             weight = votes.each_input(weight, I)
-        offered = {"return_couplings": keep_couplings, "backend": self.backend}
-        extras = {name: offered[name] for name in self._extras}
-        with without_autocast(u):
+        extras = {
+            name: keep_couplings if name == "return_couplings" else getattr(self, name)
+            for name in self._extras
+        }
+        with nullcontext() if self.routing._sees_autocast else without_autocast(u):
             result = self.routing(u, weight, activation=activation, mask=mask, **extras)
         name = self.routing.name
         if not isinstance(result, tuple | list) or len(result) != 3:
@@ -183,12 +179,9 @@ class RoutedLayer(BackendLayer, Recordable):
     def _matrices(self) -> Tensor:
         return self.weight
 
-    def _is_leaky(self) -> bool:
-        return self._algorithm.leaky
-
     def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
-        c = self._algorithm.vote_weights(couplings)
-        if c is None or activation is None or not self._algorithm.weighs_votes:
+        c = self.routing.vote_weights(couplings)
+        if c is None or activation is None or not self.routing.weighs_votes:
             return c
         return c * activation.unsqueeze(2)
 
@@ -201,6 +194,14 @@ class RoutedLayer(BackendLayer, Recordable):
         self._record(
             values=values.unflatten(2, shape), evidence=evidence, grid_of="inputs", **fields
         )
+
+
+def routing_option(name: str) -> Any:
+    """An attribute of a layer that reads and sets its routing's."""
+    return property(
+        lambda layer: getattr(layer.routing, name),
+        lambda layer, value: setattr(layer.routing, name, value),
+    )
 
 
 def lengthen(u: Tensor, present: Tensor | None, min_length: float) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchcaps.data import Draw, Split, augment
 from torchcaps.devices import to_device
+from torchcaps.tasks import task_of
 from torchcaps.training import seeds
 from torchcaps.training.distributed import Processes
 from torchcaps.training.recipe import Recipe
@@ -30,12 +31,9 @@ class Batch(NamedTuple):
 
 def epoch_rows(labels: Tensor, balance: float) -> Tensor:
     """The images of an epoch. Each comes ⌊(largest class / its rarest class)^balance⌋ times."""
-    if labels.dim() == 1:
-        sizes = labels.bincount()
-        rarest = sizes[labels]
-    else:
-        sizes = labels.sum(0)
-        rarest = torch.where(labels, sizes.int(), sizes.max().int()).amin(1)
+    cases, classes = task_of(labels).pairs(labels)
+    sizes = classes.bincount(minlength=1)
+    rarest = sizes.max().repeat(len(labels)).scatter_reduce(0, cases, sizes[classes], "amin")
     repeats = ((sizes.max() / rarest.clamp(min=1).double()) ** balance + 1e-9).long().clamp(min=1)
     return torch.repeat_interleave(repeats)
 

@@ -2,28 +2,32 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
 
 from torchcaps.data import Data, Split
 from torchcaps.data.spool import Spool, writing_cache
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import computing_in
+from torchcaps.inference.scoring import capped_batch_size
+from torchcaps.models import Classifier
+from torchcaps.models.base import evaluating
+from torchcaps.models.registry import model_entry
 from torchcaps.progress import ProgressBar
 from torchcaps.training.distributed import Processes
 from torchcaps.training.finetuning import weights_fingerprint
+from torchcaps.training.frozen import probe_images
 
 _BATCH = 16
 
 
 def with_features(
-    data: Data, encoder: nn.Module, precision: str, processes: Processes, *, progress: bool
+    data: Data, model: Classifier, precision: str, processes: Processes, *, progress: bool
 ) -> Data:
     """The data with features in place of its training and validation images."""
 
@@ -32,28 +36,33 @@ def with_features(
             return None
         shown, mine = progress and processes.is_rank_zero, processes.share(len(split))
         if processes.world_size > 1 and mine.stop > mine.start:  # The others fill in the rest.
-            features_of(split.subset(mine), encoder, precision, progress=shown)
-        return features_of(split, encoder, precision, progress=shown)
+            features_of(split.subset(mine), model, precision, progress=shown)
+        return features_of(split, model, precision, progress=shown)
 
     return replace(data, train=encoded(data.train), validation=encoded(data.validation))
 
 
-def features_of(split: Split, encoder: nn.Module, precision: str, *, progress: bool) -> Split:
+def features_of(split: Split, model: Classifier, precision: str, *, progress: bool) -> Split:
     """Another seed, fold or head finds them in the cache, and so does a resumed run."""
-    device = next(encoder.parameters()).device
+    device = next(model.parameters()).device
 
     def encode(images: torch.Tensor) -> np.ndarray:
-        with torch.no_grad(), computing_in(precision, device):
-            return encoder(images.to(device)).float().cpu().contiguous().numpy()
+        with evaluating(model), computing_in(precision, device):
+            return model.forward_features(images.to(device)).float().cpu().contiguous().numpy()
 
-    shape = encode(split.images(slice(1))).shape[1:]
-    settings = getattr(encoder, "size", None), shape, precision
-    name = hashlib.sha256(ascii((weights_fingerprint(encoder.state_dict()), settings)).encode())
+    probe, (tensors, settings) = encode(probe_images(model)[:1]), model.feature_sources()
+    shape = probe.shape[1:]
+    key = weights_fingerprint(tensors), (settings, shape, precision)
+    name = hashlib.sha256(ascii(key).encode())
+    if not model_entry(model.name).built_in:  # A user's code may change under the same name.
+        name.update(probe.tobytes())
     with writing_cache("features") as folder:
         path = folder / f"{name.hexdigest()[:20]}.sqlite"
         try:
             with ProgressBar("Encoding", len(split), shown=progress) as bar:
-                features = _gathered(split, encode, shape, path, bar)
+                features = _gathered(
+                    split.batches(capped_batch_size(model, _BATCH)), encode, shape, path, bar
+                )
         except sqlite3.Error as error:
             raise TorchcapsError(
                 f"cannot use the cache {path}: {error}. Delete it, or set TORCHCAPS_CACHE."
@@ -62,7 +71,7 @@ def features_of(split: Split, encoder: nn.Module, precision: str, *, progress: b
 
 
 def _gathered(
-    split: Split,
+    batches: Iterable[tuple[torch.Tensor, object]],
     encode: Callable[[torch.Tensor], np.ndarray],
     shape: tuple[int, ...],
     path: Path,
@@ -71,7 +80,7 @@ def _gathered(
     features = Spool()
     with closing(sqlite3.connect(path, timeout=600)) as cache:
         cache.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
-        for images, _ in split.batches(_BATCH):
+        for images, _ in batches:
             keys = [hashlib.sha256(image).digest() for image in images.numpy()]
             query = "SELECT value FROM features WHERE image = ?"
             rows = [cache.execute(query, [key]).fetchone() for key in keys]

@@ -59,7 +59,7 @@ class InitialWeights:
         fitting = {
             n for n, t in self._weights.items() if n in weights and t.shape == weights[n].shape
         }
-        head = model._head()
+        head = model.head_layers()
 
         def layers(names: Iterable[str]) -> set[str]:
             return {name.rpartition(".")[0] for name in names}

@@ -6,10 +6,11 @@ from typing import Any
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
 from torchcaps.training.batches import Batches
-from torchcaps.training.calibration import calibrate
+from torchcaps.training.calibration import fit_rejection_threshold
 from torchcaps.training.callbacks import Callback
 from torchcaps.training.checkpointer import Checkpointer, TrainState
 from torchcaps.training.features import with_features
+from torchcaps.training.frozen import has_frozen_features
 from torchcaps.training.learner import Learner
 from torchcaps.training.loop import Loop
 from torchcaps.training.plan import Plan
@@ -25,22 +26,21 @@ def fit(
     progress: bool,
 ) -> None:
     data, recipe, processes = plan.data, plan.recipe, learner.processes
-    if (encoder := plan.model._frozen_encoder()) is not None:
-        learner.takes_features = recipe.augmentation.is_off and not plan.train.is_generated
-        if learner.takes_features:
-            data = with_features(data, encoder, learner.precision, processes, progress=progress)
+    if has_frozen_features(plan.model):
+        learner.from_features = recipe.augmentation.is_off and not plan.train.is_generated
+        if learner.from_features:
+            data = with_features(data, plan.model, learner.precision, processes, progress=progress)
         else:
-            notice("The images change in every epoch, so the backbone encodes them anew each time.")
+            notice("The images change in every epoch, so their features are not cached.")
     assert data.train is not None
     batches = Batches(data.train, recipe, training["seed"], processes)
     loop = Loop(learner, data, batches, checkpointer, state, callbacks)
 
-    def calibrated(model: Classifier) -> bool:
-        with learner.reading_batches(model):
-            return calibrate(model, data, recipe.batch_size)
+    def fit_threshold(model: Classifier) -> bool:
+        return fit_rejection_threshold(model, data, recipe.batch_size, learner.from_features)
 
     def finish() -> None:
         ending = {"finished": True, "kept_epoch": loop.kept_epoch}
-        checkpointer.finish(training | ending, calibrated)
+        checkpointer.finish(training | ending, fit_threshold)
 
     loop.run(progress, finish)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,8 +11,7 @@ from torch import Tensor, nn
 from torchcaps.checkpoint.model import load_weights
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import computing_in, without_tf32
-from torchcaps.models import Classifier, capsule_loss
-from torchcaps.tasks import task_for
+from torchcaps.models import Classifier, Output, capsule_loss
 from torchcaps.training import seeds
 from torchcaps.training.batches import Batch
 from torchcaps.training.distributed import Processes
@@ -21,11 +19,23 @@ from torchcaps.training.optimization import make_optimizers, update_average
 from torchcaps.training.recipe import Recipe
 
 
+class _Pass(nn.Module):
+    """Either way into a model as one `forward`, the only method that averages over processes."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, labels: Tensor, objects: Tensor | None, features: bool) -> Output:
+        return (self.model.forward_head if features else self.model)(x, labels, objects=objects)
+
+
 class Learner:
     """Trains a model.
 
     Attributes:
         result: The model that is validated and kept: the average, if the recipe asks for one.
+        from_features: Whether the batches hold what `forward_features` gave, and not images.
     """
 
     def __init__(
@@ -35,9 +45,9 @@ class Learner:
         self.model = model.to(processes.device).train()
         self.result = copy.deepcopy(model).requires_grad_(False) if recipe.average else model
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=precision == "float16")
-        self._wrapped = processes.wrapped(model, model.may_skip_weights)
-        self._optimizers = make_optimizers(model, recipe, model._rates())
-        self.takes_features = False
+        self._wrapped = processes.wrapped(_Pass(model), model.may_skip_weights)
+        self._optimizers = make_optimizers(model, recipe, model.layer_rates())
+        self.from_features = False
         self._loss_keywords = asdict(recipe.loss)
 
     def step(self, batch: Batch, step: int, rate: float, done: float = 0.0) -> Tensor:
@@ -49,8 +59,8 @@ class Learner:
         seeds.seed_defaults(device, self._seed, "dropout", step, self.processes.rank)
         keywords = self._loss_keywords | {"spread_margin": 0.2 + 0.7 * done}  # As in EM's paper.
         with without_tf32(self.precision):
-            with computing_in(self.precision, device), self.reading_batches(self.model):
-                out = self._wrapped(batch.images, batch.labels, objects=batch.objects)
+            with computing_in(self.precision, device):
+                out = self._wrapped(batch.images, batch.labels, batch.objects, self.from_features)
                 loss = capsule_loss(
                     out, batch.images, batch.labels, targets=batch.targets, **keywords
                 )
@@ -58,13 +68,8 @@ class Learner:
             share = batch.counted * self.processes.world_size / batch.total
             self.scaler.scale(loss * share).backward()
             self._update(step, rate)
-        task = task_for(batch.labels.dim() == 2)
-        right = task.correct(out.scores.detach(), batch.labels)[: batch.counted].sum()
+        right = self.model.task.correct(out.scores.detach(), batch.labels)[: batch.counted].sum()
         return torch.stack([loss.detach() * batch.counted, right.to(loss.dtype)])
-
-    def reading_batches(self, model: Classifier) -> AbstractContextManager[None]:
-        """A context in which the model takes what the batches hold: images, or their features."""
-        return model._taking_features() if self.takes_features else nullcontext()
 
     def _update(self, step: int, rate: float) -> None:
         if self.recipe.clip_norm:
@@ -87,7 +92,7 @@ class Learner:
         If it is the group's last owner, it waits for gloo's threads while it holds the
         interpreter's lock, which they may need: the process then hangs.
         """
-        self._wrapped = self.model
+        self._wrapped = _Pass(self.model)
 
     def is_finite(self) -> bool:
         """Whether no weight is NaN or infinite."""

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from torchcaps.errors import TorchcapsError
+from torchcaps.settings import Amount, checked
 from torchcaps.training import muon
 from torchcaps.training.recipe import Recipe
 
@@ -13,15 +15,15 @@ _HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
 
 
 def make_optimizers(
-    model: nn.Module, recipe: Recipe, rates: Mapping[nn.Parameter, float] | None = None
+    model: nn.Module, recipe: Recipe, layer_rates: Mapping[str, float] | None = None
 ) -> list[torch.optim.Optimizer]:
     """The recipe's optimiser; beside Muon, also AdamW for all that is no convolution kernel.
 
-    Each group's "share" of the recipe's rate comes from `rates`.
+    Each group's "share" of the recipe's rate comes from `layer_rates`.
     """
     named = [(name, tensor) for name, tensor in model.named_parameters() if tensor.requires_grad]
     kernels = muon.kernels(model) if recipe.optimizer == "muon" else []
-    rates = rates or {}
+    rates = _of_each_parameter(model, layer_rates or {})
     kernels = [(kernel, axes) for kernel, axes in kernels if rates.get(kernel, 1) == 1]
     if not kernels:
         return [_adaptive(named, recipe, rates)]
@@ -30,6 +32,21 @@ def make_optimizers(
         _adaptive([(name, tensor) for name, tensor in named if tensor not in taken], recipe, rates),
         muon.Muon(kernels, recipe.learning_rate, recipe.beta1, recipe.weight_decay),
     ]
+
+
+def _of_each_parameter(model: nn.Module, shares: Mapping[str, float]) -> dict[nn.Parameter, float]:
+    """A layer's share holds for all inside it, unless a longer name has its own."""
+    rates: dict[nn.Parameter, float] = {}
+    for layer in sorted(shares, key=len):
+        named = model.named_parameters(remove_duplicate=False)
+        # Pruning keeps a parameter `weight` as `weight_orig`.
+        inside = [
+            p for name, p in named if f"{name.removesuffix('_orig')}.".startswith(f"{layer}.")
+        ]
+        if not inside:
+            raise TorchcapsError(f"layer_rates: the model has no parameters under {layer!r}")
+        rates |= dict.fromkeys(inside, checked(f"layer_rates: {layer}", Amount, shares[layer]))
+    return rates
 
 
 def _adaptive(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchcaps.data import Data, Split
 from torchcaps.devices import to_device
-from torchcaps.inference.scoring import forward_batches
+from torchcaps.inference.scoring import capped_batch_size, forward_batches
 from torchcaps.models import capsule_loss
 from torchcaps.tasks import MultiLabel, Task, task_for
 from torchcaps.training import health
@@ -36,9 +36,7 @@ def validate(learner: Learner, data: Data) -> ValidationResult:
         scores, loss = _scores(learner, data.validation)
         if not scores.isfinite().all() or not loss.isfinite():
             return ValidationResult({}, finite=False)
-        measured = task_for(data.multi_label).metrics(
-            scores, data.validation.labels, data.class_names
-        )
+        measured = data.task.metrics(scores, data.validation.labels, data.class_names)
         figures = {"validation_loss": loss.item()} | {
             f"validation_{name}": value
             for name, value in measured.items()
@@ -60,13 +58,13 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
     device, mine = processes.device, processes.share(len(split))
     scores = torch.zeros(len(split), model.config.num_classes, device=device)
     loss, start = torch.zeros((), device=device), mine.start
-    batches = split.subset(mine).batches(learner.recipe.batch_size)
-    with learner.reading_batches(model):
-        for out, images, labels in forward_batches(model, batches, learner.precision):
-            labels = to_device(labels, device)
-            loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
-            scores[start : start + len(images)] = out.scores
-            start += len(images)
+    batches = split.subset(mine).batches(capped_batch_size(model, learner.recipe.batch_size))
+    passes = forward_batches(model, batches, learner.precision, from_features=learner.from_features)
+    for out, images, labels in passes:
+        labels = to_device(labels, device)
+        loss += capsule_loss(out, images, labels, **vars(learner.recipe.loss)) * len(images)
+        scores[start : start + len(images)] = out.scores
+        start += len(images)
     return processes.all_reduce(scores).cpu(), processes.all_reduce(loss).cpu() / len(split)
 
 

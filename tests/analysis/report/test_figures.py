@@ -12,6 +12,7 @@ from torchcaps.analysis import make_report
 from torchcaps.analysis.report.budget import Budget, multiply_adds, plan
 from torchcaps.analysis.report.sampling import choose
 from torchcaps.cli import main
+from torchcaps.tasks import task_for
 from torchcaps.training import evaluate
 
 NAMES = ["a", "b", "c"]
@@ -136,9 +137,10 @@ def test_the_command_prints_json_and_writes_no_page(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [
-        ("out", "model.safetensors", r"must end in \.html"),
+        ("out", "model.safetensors", r"exists and is not an \.html file"),
+        ("out", "report.txt", r"must end in \.html"),
         ("out", ".", "is a folder"),
-        ("out", "run.json/report.html", "not a writable folder"),
+        ("out", "run.json/report.html", "not a folder that is writable"),
         ("samples", 0, "at least 1"),
         ("seed", -1, "from 0"),
         ("image", 30, "from 0 to 29"),
@@ -159,10 +161,9 @@ def test_runs_with_other_classes_cannot_be_compared(run, tmp_path):
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_sorted_and_unbalanced_data_is_sampled_fairly(multi_label):
     classes = np.repeat([0, 1, 2], [19_000, 998, 2])
-    labels = torch.nn.functional.one_hot(torch.tensor(classes)).bool() if multi_label else classes
-    sample = choose(
-        np.asarray(labels), Budget(distorted=24, moved=12, amounts={}), image=None, seed=0
-    )
+    task = task_for(multi_label)
+    labels = task.from_present(torch.eye(3, dtype=torch.bool)[classes])
+    sample = choose(labels, task, Budget(distorted=24, moved=12, amounts={}), image=None, seed=0)
     assert len(set(sample.scored)) == 10_000
     assert (classes[sample.scored] > 0).mean() == pytest.approx(0.05, abs=0.01)
     assert np.bincount(sample.moved_classes).tolist() == [5, 5, 2]

@@ -1,6 +1,5 @@
 """Every analysis of a run, as figures for scripts and as one self-contained page."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,11 @@ from torchcaps.inference.evaluation import positive_index
 
 @host_by_default()
 def make_report(
-    run: str | os.PathLike[str],
+    run: files.PathLike,
     data: Any = None,
     *,
-    out: str | os.PathLike[str] | None = None,
-    compare: str | os.PathLike[str] | None = None,
+    out: files.PathLike | None = None,
+    compare: files.PathLike | None = None,
     samples: int | None = None,
     image: int | None = None,
     seed: int = 0,
@@ -64,7 +63,10 @@ def make_report(
         raise TorchcapsError(f"samples must be at least 1, not {samples}")
     if not 0 <= seed < 2**63:
         raise TorchcapsError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
-    page = None if out is None else _checked_destination(Path(out))
+    if (page := None if out is None else Path(out)) is not None:
+        files.check_output(page, "an .html file", _is_html)
+        if not _is_html(page):
+            raise TorchcapsError(f"the report is an HTML page, so {page} must end in .html")
     options = ReadingOptions.of(reading).given()
     subject = open_subject(run, data, options, device)
     positive = (
@@ -79,20 +81,10 @@ def make_report(
         # Importing matplotlib takes a while, and only the page needs it.
         from torchcaps.analysis.report.page import render
 
-        with files.writing(page):
-            page.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(page, render(findings, found))
+        with files.output(page) as temporary:
+            temporary.write_text(render(findings, found), encoding="utf-8")
     return found
 
 
-def _checked_destination(path: Path) -> Path:
-    """Refuses before the work is done, and never lets a slip replace weights or data."""
-    with files.writing(path):
-        if path.is_dir():
-            raise TorchcapsError(f"{path} is a folder: name a file, such as {path / 'report.html'}")
-        if path.suffix.lower() not in (".html", ".htm"):
-            raise TorchcapsError(f"the report is an HTML page, so {path} must end in .html")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise TorchcapsError(f"cannot write {path}: {folder} is not a writable folder")
-    return path
+def _is_html(path: Path) -> bool:
+    return path.suffix.lower() in (".html", ".htm")

@@ -69,7 +69,7 @@ def gather(
     model, split = subject.model, subject.split
     runs = {"run": subject} | ({"compared": other} if other else {})
     budget = plan([run.model for run in runs.values()], samples)
-    sample = choose(split.labels.numpy(), budget, image=image, seed=seed)
+    sample = choose(split.labels, split.task, budget, image=image, seed=seed)
     followed = _followed(runs, seed) if len(sample.moved) else {}
     passes = len(sample.scored) + len(sample.distorted) * robustness.passes(budget.amounts)
     passes = len(runs) * passes + len(followed) * len(sample.moved) * equivariance.PASSES
@@ -77,8 +77,7 @@ def gather(
         advance, present, rows = bar.advance, subject.present(sample.scored), sample.distorted
         answers = {key: run.answers(sample.scored, advance) for key, run in runs.items()}
         mistakes = {
-            key: mistakes_in(each.scores, present, multi_label=subject.run.multi_label)
-            for key, each in answers.items()
+            key: mistakes_in(each.scores, present, split.task) for key, each in answers.items()
         }
         routing = routing_if_any(model, split.images(sample.examples))
         return Findings(

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from torchcaps.analysis.report.budget import Budget
+from torchcaps.tasks import Task
 
 _MAX_SCORED = 10_000
 _EXAMPLES = 10
@@ -26,15 +28,16 @@ class Sample:
     distorted: np.ndarray
 
 
-def choose(labels: np.ndarray, budget: Budget, *, image: int | None, seed: int) -> Sample:
+def choose(labels: Tensor, task: Task, budget: Budget, *, image: int | None, seed: int) -> Sample:
     """Draws at random where an accuracy is estimated, and evenly over the classes elsewhere."""
     order = np.random.default_rng(seed).permutation(len(labels))
-    rows, classes = _each_class_in_turn(labels, order, max(_EXAMPLES, budget.moved))
+    places, named = (each.numpy() for each in task.pairs(labels[order]))
+    rows, classes = _each_class_in_turn(order[places], named, max(_EXAMPLES, budget.moved))
     by_class = np.argsort(classes[:_EXAMPLES], kind="stable")
     examples = dict(zip(rows[by_class].tolist(), classes[by_class].tolist(), strict=True))
     if image is not None or not examples:
         first = int(order[0]) if image is None else image
-        label = labels[first] if labels.ndim == 1 else next(iter(np.flatnonzero(labels[first])), -1)
+        label = next(iter(named[order[places] == first]), -1)
         examples = {first: int(label)} | examples
     return Sample(
         scored=np.sort(order[: max(_MAX_SCORED, budget.distorted)]),
@@ -49,14 +52,10 @@ def choose(labels: np.ndarray, budget: Budget, *, image: int | None, seed: int) 
 
 
 def _each_class_in_turn(
-    labels: np.ndarray, order: np.ndarray, count: int
+    cases: np.ndarray, classes: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Up to `count` different rows, and the class that each was taken for."""
-    shuffled = labels[order]
-    classes = np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0))
-    waiting = {
-        int(j): iter(order[shuffled == j if labels.ndim == 1 else shuffled[:, j]]) for j in classes
-    }
+    """Up to `count` different rows of these pairs, and the class that each was taken for."""
+    waiting = {int(j): iter(cases[classes == j]) for j in np.unique(classes)}
     taken: dict[int, int] = {}
     while waiting and len(taken) < count:
         for label, rows in list(waiting.items()):

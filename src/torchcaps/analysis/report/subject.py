@@ -9,7 +9,6 @@ import torch
 
 from torchcaps import files
 from torchcaps.analysis.inference import Progress, array, batches
-from torchcaps.analysis.mistakes import as_present
 from torchcaps.checkpoint import Run, load, read_run
 from torchcaps.data import Split
 from torchcaps.errors import TorchcapsError
@@ -47,7 +46,8 @@ class Subject:
 
     def present(self, rows: np.ndarray | slice) -> np.ndarray:
         """The labels of these images as bool [B, J]."""
-        return as_present(self.split.labels.numpy()[rows], len(self.columns))[:, self.columns]
+        present = self.split.task.present(self.split.labels[rows], len(self.columns))
+        return present.numpy()[:, self.columns]
 
     def answers(self, rows: np.ndarray, progress: Progress = None) -> Answers:
         """The answers to these images, which are read a batch at a time."""

@@ -72,6 +72,7 @@ class RoutingAlgorithm(nn.Module):
     ignores_zeros = False
     scores_sum_to_one = False
     _adopted = False
+    _sees_autocast = False  # Whether `forward` turns it off for itself.
     _head_scale = 1.0  # Of the start and the learning rate of a head's matrices.
 
     def __init_subclass__(cls) -> None:
@@ -108,7 +109,7 @@ class RoutingAlgorithm(nn.Module):
 
         By default, for a squashed sum of votes with couplings near 1 / J.
         """
-        initialise_for_squash(weight, sizes.in_capsules, 3, self.leaky, SHORT_START)
+        initialise_for_squash(weight, sizes.in_capsules, 3, self.leaky)
 
     def score(self, poses: Tensor, activations: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """A class layer's scores [B, J] in 0..1, and its logits if the loss is cross-entropy."""
@@ -163,10 +164,8 @@ class ActivatedRouting(RoutingAlgorithm):
         return poses, activation * share * positions
 
 
-def initialise_for_squash(
-    weight: Tensor, in_capsules: int, iterations: int, leaky: bool, scale: float = 1
-) -> None:
-    """Draws matrices with which routing keeps capsules of length 0.5 about as long, at scale 1."""
+def initialise_for_squash(weight: Tensor, in_capsules: int, iterations: int, leaky: bool) -> None:
+    """Draws `SHORT_START` times the matrices that keep capsules of length 0.5 about as long."""
     T, J, _, D = weight.shape
     # Uniform couplings turn inputs of length 0.5 into sums of length gain / 2, and each later
     # iteration adds about gain² · J / (16 D). A 4 here would keep lengths at exactly 0.5; 3.5
@@ -174,7 +173,7 @@ def initialise_for_squash(
     gain = 3.5 / (1 + math.sqrt(1 + (iterations - 1) * J / D))
     # Votes from one matrix are correlated, so their sum grows faster than the square root.
     spread = math.sqrt(T * D) * (in_capsules / T) ** 0.75
-    nn.init.normal_(weight, std=scale * gain * (J + leaky) / spread)
+    nn.init.normal_(weight, std=SHORT_START * gain * (J + leaky) / spread)
 
 
 def truncated_normal_(tensor: Tensor, std: float, mean: float = 0.0) -> None:

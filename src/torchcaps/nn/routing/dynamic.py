@@ -3,13 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchcaps.nn.routing.base import (
-    SHORT_START,
-    Routed,
-    RoutingAlgorithm,
-    Sizes,
-    initialise_for_squash,
-)
+from torchcaps.nn.routing.base import Routed, RoutingAlgorithm, Sizes, initialise_for_squash
 from torchcaps.nn.routing.registry import register_routing
 from torchcaps.ops import dynamic
 from torchcaps.ops.backends import Backend
@@ -21,13 +15,21 @@ class DynamicRouting(RoutingAlgorithm):
     """See `torchcaps.ops.dynamic_routing`. Activations weigh the votes' sums, not their logits."""
 
     shares_matrices = weighs_votes = ignores_zeros = True
+    _sees_autocast = True  # It lets the GPU's kernels use tensor cores.
 
     def __init__(
-        self, iterations: int = 3, *, bias: bool = False, leaky: bool = False, detach: bool = False
+        self,
+        iterations: int = 3,
+        *,
+        bias: bool = False,
+        leaky: bool = False,
+        detach: bool = False,
+        sharpness: float = 1.0,
     ) -> None:
         super().__init__()
         check_counts(iterations=iterations)
         self.iterations, self.leaky, self.detach, self._has_bias = iterations, leaky, detach, bias
+        self.sharpness = sharpness
         self.bias: Tensor | None = None
 
     def build(self, sizes: Sizes) -> None:
@@ -36,7 +38,7 @@ class DynamicRouting(RoutingAlgorithm):
             self.bias = nn.Parameter(torch.empty(sizes.out_capsules, sizes.out_size))
 
     def initialise(self, weight: Tensor, sizes: Sizes) -> None:
-        initialise_for_squash(weight, sizes.in_capsules, self.iterations, self.leaky, SHORT_START)
+        initialise_for_squash(weight, sizes.in_capsules, self.iterations, self.leaky)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -49,13 +51,16 @@ class DynamicRouting(RoutingAlgorithm):
         mask: Tensor | None = None,
         return_couplings: bool = True,
         backend: Backend = "auto",
+        bias: Tensor | None = None,
     ) -> Routed:
-        options = self.bias, self.iterations, self.leaky, self.detach, return_couplings, backend
-        v, couplings = dynamic.route(u, weight, activation, mask, *options)
+        """`bias` comes from a layer that holds it in the routing's place."""
+        bias = self.bias if bias is None else bias
+        options = bias, self.iterations, self.leaky, self.detach, return_couplings, backend
+        v, couplings = dynamic.route(u, weight, activation, mask, *options, self.sharpness)
         return Routed(v, None, couplings)
 
     def vote_weights(self, couplings: Tensor) -> Tensor | None:
-        return couplings if self.bias is None else None
+        return None if self._has_bias else couplings
 
     def weigh_positions(
         self, u: Tensor, share: Tensor, positions: Tensor

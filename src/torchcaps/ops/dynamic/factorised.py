@@ -21,6 +21,7 @@ def route(
     iterations: int,
     leaky: bool,
     detach: bool,
+    sharpness: float = 1.0,
     *,
     fused: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -35,7 +36,9 @@ def route(
     v = earlier = squash(s if bias is None else s + bias)
     couplings = [u.new_full((*u.shape[:2], 0 if fused else J), even)]
     for _ in range(iterations - 1):
-        keys = torch.einsum("tjkd,bjd->btjk", weight, earlier)
+        keys = torch.einsum(
+            "tjkd,bjd->btjk", weight, earlier if sharpness == 1 else sharpness * earlier
+        )
         if fused:
             pooled = factorised_cpu.pool(x, keys, a, leaky, detach)
         else:

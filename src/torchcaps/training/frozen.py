@@ -1,0 +1,97 @@
+"""Finding out whether a model's features can be computed once, and then reused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from torchcaps.devices import fork_rng
+from torchcaps.inference.precision import computing_in
+from torchcaps.messages import notice
+from torchcaps.models import Classifier
+from torchcaps.models.base import evaluating
+from torchcaps.training import seeds
+
+
+def probe_images(model: Classifier) -> Tensor:
+    """Two inputs of noise, always the same, on the model's device."""
+    shape, generator = (2, *model.config.input_shape), torch.Generator().manual_seed(0)
+    return torch.rand(shape, generator=generator, device="cpu").to(next(model.parameters()))
+
+
+def has_frozen_features(model: Classifier) -> bool:
+    """Whether `forward_head` on stored features would train exactly as `forward` does.
+
+    It is tried, since frozen weights do not stop dropout or batch norm.
+    """
+    if model.reconstructs:  # Its loss needs the images.
+        return False
+    images = probe_images(model)
+    with fork_rng(images.device), evaluating(model), computing_in("float32", images.device):
+        with torch.enable_grad():
+            alone = model.forward_features(first := images[:1].clone())
+        if alone is first or not isinstance(alone, Tensor) or alone.requires_grad:
+            return False
+        model.train()  # `evaluating` puts the modes back.
+        with _restoring_buffers(model):
+            obstacle = _obstacle(model, images, alone)
+    if obstacle:
+        notice("The features are not cached, because %s.", obstacle)
+    return not obstacle
+
+
+def _obstacle(model: Classifier, images: Tensor, alone: Tensor) -> str | None:
+    def seed() -> None:
+        seeds.seed_defaults(images.device, 0, "probe")
+
+    seed()
+    expected = model(images.clone()).scores
+    seed()
+    next_draws = _draws(images.device)
+    seed()
+    with _without_trainable_weights(model):
+        features = model.forward_features(images.clone())
+    if _draws(images.device) != next_draws:
+        return "forward_features draws random numbers in training, as dropout does"
+    if len(features) != len(images) or not _alike(features[:1], alone):
+        return "forward_features has batch norm in training mode, or weights that are not frozen"
+    seed()
+    if not _alike(model.forward_head(features).scores, expected):
+        return "forward is not forward_head after forward_features"
+    return None
+
+
+def _draws(device: torch.device) -> list[float]:
+    return [torch.rand((), device=each).item() for each in ("cpu", device)]
+
+
+def _alike(found: Tensor, expected: Tensor) -> bool:
+    """Equal but for rounding, which differs with the size of the batch."""
+    if found.shape != expected.shape or not found.is_floating_point():
+        return False
+    return bool((found - expected).norm() <= 1e-4 * expected.norm())
+
+
+@contextmanager
+def _without_trainable_weights(model: Classifier) -> Iterator[None]:
+    """They are NaN meanwhile, which shows even where they are read under `torch.no_grad`."""
+    held = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad]
+    try:
+        for weight, values in held:
+            weight.data = torch.full_like(values, torch.nan)
+        yield
+    finally:
+        for weight, values in held:
+            weight.data = values
+
+
+@contextmanager
+def _restoring_buffers(model: Classifier) -> Iterator[None]:
+    held = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        yield
+    finally:
+        for name, values in held.items():
+            if not torch.equal(buffer := model.get_buffer(name), values):
+                buffer.copy_(values)
