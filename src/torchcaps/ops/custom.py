@@ -1,35 +1,42 @@
 """What every kernel needs to be a torch operator: registration, and the calls it must decline."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_Outputs = TypeVar("_Outputs", bound=Callable[..., Any])
+_P = ParamSpec("_P")
+_Results = TypeVar("_Results")
 
 # `torch.library.custom_op` would import Dynamo at its first call, which takes over a second.
 _library = torch.library.Library("torchcaps", "FRAGMENT")
 
 
-def operator(name: str, outputs: _Outputs) -> Callable[[Callable[..., None]], _Outputs]:
+def operator(name: str) -> Callable[[Callable[_P, Iterator[_Results]]], Callable[_P, _Results]]:
     """Registers a CPU operator that `torch.compile` can trace.
 
-    `outputs(*arguments)` allocates the results, for real and for fake tensors alike, and its
-    annotations give the schema. The decorated function, called as `fill(results, *arguments)`,
-    writes them. Where gradients are enabled, call the operator inside an `autograd.Function`.
+    The decorated function allocates its results, yields them, and then writes them; for fake
+    tensors it is left at the `yield`. Its annotations give the schema. Where gradients are
+    enabled, call the operator inside an `autograd.Function`.
     """
 
-    def register(fill: Callable[..., None]) -> _Outputs:
-        def run(*arguments: Any) -> Any:
-            results = outputs(*arguments)
-            fill(results, *arguments)
+    def register(steps: Callable[_P, Iterator[_Results]]) -> Callable[_P, _Results]:
+        def allocate(*arguments: _P.args, **keywords: _P.kwargs) -> _Results:
+            return next(steps(*arguments, **keywords))
+
+        def run(*arguments: _P.args, **keywords: _P.kwargs) -> _Results:
+            (results,) = steps(*arguments, **keywords)
             return results
 
-        _library.define(name + torch.library.infer_schema(outputs, mutates_args=()))
+        declared = inspect.signature(steps)
+        (results,) = get_args(declared.return_annotation)
+        vars(allocate)["__signature__"] = declared.replace(return_annotation=results)
+        _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
         _library.impl(name, run, "CPU")
-        torch.library.register_fake(f"torchcaps::{name}", outputs, lib=_library)
+        torch.library.register_fake(f"torchcaps::{name}", allocate, lib=_library)
         return getattr(torch.ops.torchcaps, name).default
 
     return register

@@ -1,5 +1,6 @@
 """Attention routing on the kernel in csrc/attention_routing.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,16 +47,11 @@ def _sizes(votes: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
     return len(votes), N, M, D
 
 
-def _forward_outputs(votes: Tensor, weight: Tensor, input_major: bool) -> tuple[Tensor, Tensor]:
+@operator("attention_routing_forward")
+def _forward(votes: Tensor, weight: Tensor, input_major: bool) -> Iterator[tuple[Tensor, Tensor]]:
     R, (N, M, _, D) = votes.shape[0], weight.shape
-    return new(votes, (R, N, D)), new(votes, (R, N, M))
-
-
-@operator("attention_routing_forward", _forward_outputs)
-def _forward(
-    results: tuple[Tensor, Tensor], votes: Tensor, weight: Tensor, input_major: bool
-) -> None:
-    s, couplings = results
+    s, couplings = new(votes, (R, N, D)), new(votes, (R, N, M))
+    yield s, couplings
     R, N, M, D = sizes = _sizes(votes, weight)
     call(
         "attention_routing_forward",
@@ -69,28 +65,17 @@ def _forward(
     )
 
 
-def _backward_outputs(
-    votes: Tensor,
-    weight: Tensor,
-    couplings: Tensor,
-    grad_s: Tensor,
-    grad_couplings: Tensor,
-    input_major: bool,
-) -> tuple[Tensor, Tensor]:
-    return new(votes, votes.shape, votes.dtype), new(votes, weight.shape)
-
-
-@operator("attention_routing_backward", _backward_outputs)
+@operator("attention_routing_backward")
 def _backward(
-    results: tuple[Tensor, Tensor],
     votes: Tensor,
     weight: Tensor,
     couplings: Tensor,
     grad_s: Tensor,
     grad_couplings: Tensor,
     input_major: bool,
-) -> None:
-    grad_votes, grad_weight = results
+) -> Iterator[tuple[Tensor, Tensor]]:
+    grad_votes, grad_weight = new(votes, votes.shape, votes.dtype), new(votes, weight.shape)
+    yield grad_votes, grad_weight
     R, N, M, D = sizes = _sizes(votes, weight)
     stored = (R, M, N, D) if input_major else (R, N, M, D)
     call(

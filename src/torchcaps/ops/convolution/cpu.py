@@ -1,7 +1,7 @@
 """Convolutions over one or two axes on the kernels in csrc/direct*.cpp and csrc/spectral*.cpp."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -101,14 +101,12 @@ def _shapes(plan: Plan) -> tuple[tuple[int, ...], ...]:
     )
 
 
-def _forward_outputs(x: Tensor, weight: Tensor, bias: Tensor, settings: list[int]) -> Tensor:
-    return new(
+@operator("convolution_forward")
+def _forward(x: Tensor, weight: Tensor, bias: Tensor, settings: list[int]) -> Iterator[Tensor]:
+    y = new(
         x, (x.shape[0], *_output_size(x.shape, weight.shape, settings), weight.shape[0]), x.dtype
     )
-
-
-@operator("convolution_forward", _forward_outputs)
-def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, settings: list[int]) -> None:
+    yield y
     plan = _plan(x, weight, settings)
     x_shape, weight_shape, bias_shape, y_shape = _shapes(plan)
     call(
@@ -122,27 +120,14 @@ def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, settings: list[
     )
 
 
-def _backward_outputs(
-    x: Tensor, weight: Tensor, y: Tensor | None, grad_y: Tensor, settings: list[int], for_x: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        new(x, x.shape if for_x else (0,), x.dtype),
-        new(x, weight.shape),
-        new(x, weight.shape[:1]),
-    )
-
-
-@operator("convolution_backward", _backward_outputs)
+@operator("convolution_backward")
 def _backward(
-    results: tuple[Tensor, Tensor, Tensor],
-    x: Tensor,
-    weight: Tensor,
-    y: Tensor | None,
-    grad_y: Tensor,
-    settings: list[int],
-    for_x: bool,
-) -> None:
-    grad_x, grad_weight, grad_bias = results
+    x: Tensor, weight: Tensor, y: Tensor | None, grad_y: Tensor, settings: list[int], for_x: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    grad_x = new(x, x.shape if for_x else (0,), x.dtype)
+    grad_weight = new(x, weight.shape)
+    grad_bias = new(x, weight.shape[:1])
+    yield grad_x, grad_weight, grad_bias
     plan = _plan(x, weight, settings)
     if plan.activation and y is None:
         raise ValueError("y: expected the output, which an activation's gradient needs")

@@ -1,5 +1,6 @@
 """Dropout on the kernel in csrc/dropout.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,12 +29,10 @@ class _Dropout(torch.autograd.Function):
         return _drop(grad.contiguous(), ctx.saved_tensors[0], ctx.p), None, None
 
 
-def _outputs(x: Tensor, key: Tensor, p: float) -> Tensor:
-    return new(x, x.shape, x.dtype)
-
-
-@operator("dropout", _outputs)
-def _drop(y: Tensor, x: Tensor, key: Tensor, p: float) -> None:
+@operator("dropout")
+def _drop(x: Tensor, key: Tensor, p: float) -> Iterator[Tensor]:
+    y = new(x, x.shape, x.dtype)
+    yield y
     first, second = key.tolist()
     call(
         "dropout",

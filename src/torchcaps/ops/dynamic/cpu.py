@@ -1,5 +1,6 @@
 """Dynamic routing on the fused kernel in csrc/dynamic_routing.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -61,25 +62,14 @@ def _sizes(u: Tensor, weight: Tensor, iterations: int) -> tuple[int, ...]:
     return B, I, T, J, K, D, iterations
 
 
-def _forward_outputs(
+@operator("dynamic_routing_forward")
+def _forward(
     u: Tensor, weight: Tensor, bias: Tensor | None, iterations: int, leaky: bool, keep: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     (B, I, _), (_, J, _, D) = u.shape, weight.shape
     couplings = new(u, (iterations, B, I, J) if keep else (0,))
-    return new(u, (B, J, D)), new(u, (iterations, B, J, D)), couplings
-
-
-@operator("dynamic_routing_forward", _forward_outputs)
-def _forward(
-    results: tuple[Tensor, Tensor, Tensor],
-    u: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    iterations: int,
-    leaky: bool,
-    keep: bool,
-) -> None:
-    v, sums, couplings = results
+    v, sums = new(u, (B, J, D)), new(u, (iterations, B, J, D))
+    yield v, sums, couplings
     B, I, T, J, K, D, _ = sizes = _sizes(u, weight, iterations)
     call(
         "dynamic_routing_forward",
@@ -94,21 +84,8 @@ def _forward(
     )
 
 
-def _backward_outputs(
-    u: Tensor,
-    weight: Tensor,
-    sums: Tensor,
-    grad_v: Tensor,
-    grad_couplings: Tensor | None,
-    leaky: bool,
-    detach: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return new(u, u.shape), new(u, weight.shape), new(u, (weight.shape[1], weight.shape[3]))
-
-
-@operator("dynamic_routing_backward", _backward_outputs)
+@operator("dynamic_routing_backward")
 def _backward(
-    results: tuple[Tensor, Tensor, Tensor],
     u: Tensor,
     weight: Tensor,
     sums: Tensor,
@@ -116,8 +93,11 @@ def _backward(
     grad_couplings: Tensor | None,
     leaky: bool,
     detach: bool,
-) -> None:
-    grad_u, grad_weight, grad_bias = results
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    grad_u = new(u, u.shape)
+    grad_weight = new(u, weight.shape)
+    grad_bias = new(u, (weight.shape[1], weight.shape[3]))
+    yield grad_u, grad_weight, grad_bias
     B, I, T, J, K, D, iterations = sizes = _sizes(u, weight, len(sums))
     call(
         "dynamic_routing_backward",

@@ -1,5 +1,6 @@
 """One iteration of the factorised form, on the fused kernel in csrc/factorised_routing.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,12 +34,10 @@ class _Pool(torch.autograd.Function):
         return grad_x, grad_keys, None if a is None else grad_a, None, None
 
 
-def _forward_outputs(x: Tensor, keys: Tensor, a: Tensor | None, leaky: bool) -> Tensor:
-    return new(x, keys.shape)
-
-
-@operator("factorised_routing_forward", _forward_outputs)
-def _forward(pooled: Tensor, x: Tensor, keys: Tensor, a: Tensor | None, leaky: bool) -> None:
+@operator("factorised_routing_forward")
+def _forward(x: Tensor, keys: Tensor, a: Tensor | None, leaky: bool) -> Iterator[Tensor]:
+    pooled = new(x, keys.shape)
+    yield pooled
     (B, P, T, K), J = x.shape, keys.shape[2]
     call(
         "factorised_routing_forward",
@@ -50,23 +49,14 @@ def _forward(pooled: Tensor, x: Tensor, keys: Tensor, a: Tensor | None, leaky: b
     )
 
 
-def _backward_outputs(
-    x: Tensor, keys: Tensor, a: Tensor | None, grad: Tensor, leaky: bool, detach: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    return new(x, x.shape), new(x, keys.shape), new(x, (0,) if a is None else a.shape)
-
-
-@operator("factorised_routing_backward", _backward_outputs)
+@operator("factorised_routing_backward")
 def _backward(
-    results: tuple[Tensor, Tensor, Tensor],
-    x: Tensor,
-    keys: Tensor,
-    a: Tensor | None,
-    grad: Tensor,
-    leaky: bool,
-    detach: bool,
-) -> None:
-    grad_x, grad_keys, grad_a = results
+    x: Tensor, keys: Tensor, a: Tensor | None, grad: Tensor, leaky: bool, detach: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    grad_x = new(x, x.shape)
+    grad_keys = new(x, keys.shape)
+    grad_a = new(x, (0,) if a is None else a.shape)
+    yield grad_x, grad_keys, grad_a
     (B, P, T, K), J = x.shape, keys.shape[2]
     call(
         "factorised_routing_backward",

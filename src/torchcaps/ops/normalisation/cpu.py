@@ -1,5 +1,6 @@
 """Batch norm and an optional ReLU on the kernel in csrc/batch_norm.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,23 +52,12 @@ def _sizes(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
-def _forward_outputs(
-    x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float, relu: bool
-) -> tuple[Tensor, Tensor]:
-    return new(x, x.shape, x.dtype), new(x, (2, x.shape[-1]))
-
-
-@operator("batch_norm_forward", _forward_outputs)
+@operator("batch_norm_forward")
 def _forward(
-    results: tuple[Tensor, Tensor],
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    given: Tensor | None,
-    epsilon: float,
-    relu: bool,
-) -> None:
-    y, statistics = results
+    x: Tensor, weight: Tensor, bias: Tensor, given: Tensor | None, epsilon: float, relu: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    y, statistics = new(x, x.shape, x.dtype), new(x, (2, x.shape[-1]))
+    yield y, statistics
     rows, C = _sizes(x)
     if given is not None:
         statistics.copy_(given)
@@ -87,22 +77,8 @@ def _forward(
     )
 
 
-def _backward_outputs(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    statistics: Tensor,
-    grad_y: Tensor,
-    epsilon: float,
-    training: bool,
-    relu: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return new(x, x.shape, x.dtype), new(x, x.shape[-1:]), new(x, x.shape[-1:])
-
-
-@operator("batch_norm_backward", _backward_outputs)
+@operator("batch_norm_backward")
 def _backward(
-    results: tuple[Tensor, Tensor, Tensor],
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -111,8 +87,11 @@ def _backward(
     epsilon: float,
     training: bool,
     relu: bool,
-) -> None:
-    grad_x, grad_weight, grad_bias = results
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    grad_x = new(x, x.shape, x.dtype)
+    grad_weight = new(x, x.shape[-1:])
+    grad_bias = new(x, x.shape[-1:])
+    yield grad_x, grad_weight, grad_bias
     rows, C = _sizes(x)
     call(
         "batch_norm_backward",

@@ -1,5 +1,6 @@
 """Squash on the kernel in csrc/squash.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,20 +33,16 @@ def _sizes(s: Tensor) -> tuple[int, int, bool]:
     return s.numel() // s.shape[-1], s.shape[-1], s.dtype == torch.bfloat16
 
 
-def _forward_outputs(s: Tensor) -> Tensor:
-    return new(s, s.shape)
-
-
-@operator("squash_forward", _forward_outputs)
-def _forward(v: Tensor, s: Tensor) -> None:
+@operator("squash_forward")
+def _forward(s: Tensor) -> Iterator[Tensor]:
+    v = new(s, s.shape)
+    yield v
     call("squash_forward", Buffer(s, s.shape, s.dtype), Buffer(v, s.shape), *_sizes(s))
 
 
-def _backward_outputs(s: Tensor, grad_v: Tensor) -> Tensor:
-    return new(s, s.shape, s.dtype)
-
-
-@operator("squash_backward", _backward_outputs)
-def _backward(grad_s: Tensor, s: Tensor, grad_v: Tensor) -> None:
+@operator("squash_backward")
+def _backward(s: Tensor, grad_v: Tensor) -> Iterator[Tensor]:
+    grad_s = new(s, s.shape, s.dtype)
+    yield grad_s
     buffers = Buffer(s, s.shape, s.dtype), Buffer(grad_v, s.shape), Buffer(grad_s, s.shape, s.dtype)
     call("squash_gradient", *buffers, *_sizes(s))

@@ -1,5 +1,6 @@
 """The sums over votes on the kernel in csrc/vote_sums.cpp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,39 +52,18 @@ class _Sum(torch.autograd.Function):
         return tuple(None if tensor is None else each for each, tensor in given)
 
 
-def _shapes(u: Tensor, weight: Tensor) -> list[tuple[int, ...]]:
-    """Those of u, weight, centre, c and v."""
-    (B, I, K), (T, J, _, D) = u.shape, weight.shape
-    return [(B, I, K), (T, J, K, D), (B, J, D), (B, I, J), (B, J, D)]
-
-
-def _wanted(centre: Tensor | None, c: Tensor | None, v: Tensor | None, by_c: bool) -> list[bool]:
-    both = c is not None and v is not None
-    return [both, both, both and centre is not None, by_c, not by_c]
-
-
-def _outputs(
-    u: Tensor, weight: Tensor, centre: Tensor | None, c: Tensor | None, v: Tensor | None, by_c: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The derivative by c or else by v. Given both, also those by u, weight and centre."""
-    shapes = zip(_shapes(u, weight), _wanted(centre, c, v, by_c), strict=True)
-    a, b, d, e, f = (new(u, shape if wanted else (0,)) for shape, wanted in shapes)
-    return a, b, d, e, f
-
-
-@operator("vote_sums", _outputs)
+@operator("vote_sums")
 def _derivatives(
-    results: tuple[Tensor, ...],
-    u: Tensor,
-    weight: Tensor,
-    centre: Tensor | None,
-    c: Tensor | None,
-    v: Tensor | None,
-    by_c: bool,
-) -> None:
-    (B, I, K), (T, J, _, D), shapes = u.shape, weight.shape, _shapes(u, weight)
+    u: Tensor, weight: Tensor, centre: Tensor | None, c: Tensor | None, v: Tensor | None, by_c: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
+    """The derivative by c or else by v. Given both, also those by u, weight and centre."""
+    (B, I, K), (T, J, _, D), given = u.shape, weight.shape, (u, weight, centre, c, v)
+    shapes = [(B, I, K), (T, J, K, D), (B, J, D), (B, I, J), (B, J, D)]
+    both = c is not None and v is not None
+    wanted = [both, both, both and centre is not None, by_c, not by_c]
+    results = [new(u, shape if keep else (0,)) for shape, keep in zip(shapes, wanted, strict=True)]
+    yield tuple(results)  # type: ignore[misc]
     if weight.numel() == 0 or I % T or (v if by_c else c) is None:
         raise ValueError(f"cannot sum the votes of {[*u.shape]} by {[*weight.shape]}")
-    wanted = zip(results, _wanted(centre, c, v, by_c), strict=True)
-    tensors = u, weight, centre, c, v, *(each if keep else None for each, keep in wanted)
-    call("vote_sums", *map(Buffer, tensors, shapes * 2), B, I, T, J, K, D)
+    written = (each if keep else None for each, keep in zip(results, wanted, strict=True))
+    call("vote_sums", *map(Buffer, (*given, *written), shapes * 2), B, I, T, J, K, D)
