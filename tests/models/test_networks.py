@@ -239,6 +239,12 @@ def test_a_copy_of_dynamic_routing_gives_the_same_capsnet(options):
     assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("routing", ["dynamic", "class-attention"])
+def test_capsnets_capsules_start_away_from_zero_whether_votes_are_summed_or_averaged(routing):
+    scores = narrow("capsnet", routing=routing, channels=32)(torch.rand(4, 1, 28, 28)).scores
+    assert 1e-5 < scores.mean() < 0.9
+
+
 @every_model
 def test_bytes_and_other_shapes_are_named(name):
     with pytest.raises(TypeError, match="divide by 255"):

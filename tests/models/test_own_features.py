@@ -111,9 +111,18 @@ class Otherwise(Split):
         return super().forward(1 - images if self.training else images)
 
 
+class Masked(Otherwise):
+    def forward(self, images):
+        return self.forward_head(self.forward_features(images, images > 0))
+
+    def forward_features(self, images, mask):
+        return super().forward_features(images * mask)
+
+
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
+        (Masked, "fails on its own"),
         (Unfrozen, "weights that are not frozen"),
         (Normalised, "batch norm in training mode"),
         (SeldomRandom, "draws random numbers"),

@@ -72,7 +72,7 @@ class Known(Classifier):
     def forward(self, images):
         return Output(self.function(images))
 
-    def trace(self, images):
+    def trace(self, images, couplings=True):
         return Trace(None, self.function(images), ())
 
 

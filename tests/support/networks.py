@@ -25,7 +25,7 @@ NARROW = {
 
 
 def narrow(name, *arguments, **options):
-    return create_model(name, *arguments, **{**NARROW[name], **options})
+    return create_model(name, *arguments, **{**NARROW.get(name, {}), **options})
 
 
 def register_own_head():

@@ -95,5 +95,6 @@ def test_each_object_is_reconstructed_from_its_own_capsule(pairs):
     pictures = torch.stack([model.decode(out.capsules, each) for each in batch.objects.T], dim=1)
     error = (pictures - batch.targets).square().sum()
     expected = 6 * ops.margin_loss(out.scores, batch.labels) + 0.0005 * error
+    model.multi_label = True
     loss, _ = Learner(model, Recipe(), 0, "float32", Processes(CPU)).step(batch, 0, 1e-3)
     torch.testing.assert_close(loss, expected)

@@ -6,7 +6,8 @@ from typing import Any
 
 def upgraded_options(model_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """A record's model options in the present format. Those that already are stay as they are."""
-    if model_name == "capsnet" and options.get("routing", "dynamic") != "dynamic":
-        # CapsNet scaled up short primary capsules for every routing but its own.
-        return {**options, "min_length": options.get("min_length", 0.25)}
-    return dict(options)
+    if model_name != "capsnet":
+        return dict(options)
+    # CapsNet scaled up short primary capsules for every routing but its own.
+    before = 0.0 if options.get("routing", "dynamic") == "dynamic" else 0.25
+    return {**options, "min_length": options.get("min_length", before)}

@@ -25,6 +25,9 @@ from torchcaps.tasks import Task, task_for
 class Classifier(nn.Module):
     """The base of every model that `create_model` and `load` return.
 
+    A built-in network defines `forward_features`, and a layer `classes` that turns its result into
+    logits or class capsules.
+
     Attributes:
         name: The name that `create_model` knows it by.
         title: What a report calls it.

@@ -173,6 +173,8 @@ class CapsNet(CapsuleClassifier):
     def _scale_weights(self) -> None:
         # Glorot's rule counts the stem's 256 outputs, which would leave every capsule near zero.
         nn.init.kaiming_uniform_(self.stem.weight, nonlinearity="linear").mul_(_STEM_GAIN)
+        if self.classes.routing.sums_over == "inputs":
+            return  # A mean of a thousand small votes would be near zero.
         # Adam's steps have one size for every weight, so large weights learn slowly. The layer's
         # own scale, which suits a stack of layers, grows with the number of classes.
         weight = self.classes.weight

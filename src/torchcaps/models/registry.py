@@ -54,6 +54,10 @@ def register_model(
     - logits [B, J]: the loss is cross-entropy;
     - an `Output`. To reconstruct as well, take `forward(images, labels=None)`.
 
+    As in timm, `forward` may be `forward_head(forward_features(images))`; `train` then caches
+    features that are frozen, and fits a `Familiarity` that the module holds as `familiarity`. The
+    module may also define `layer_rates` and `head_layers`, as `Classifier` does.
+
     Args:
         name: Letters, digits, `-` and `_`.
         title: What reports call it. By default its name.

@@ -1,7 +1,6 @@
 """Capsules that are densely connected, by any routing."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,11 +84,7 @@ class DenseCapsules(RoutedLayer):
             check_alike("activation", activation, u)
             check_shape("activation", activation, u.shape[:-1])
             activation = masked(activation.flatten(1).unsqueeze(2), mask)[..., 0]
-        record = partial(self._record_on_inputs, shape)
-        routed = self._route_list(u.flatten(1, -2), activation, mask, keep_couplings, record)
-        if routed.couplings is None:
-            return routed
-        return Routed(routed.poses, routed.activations, routed.couplings.unflatten(2, shape))
+        return self._route_list(u.flatten(1, -2), activation, mask, keep_couplings, shape)
 
     def extra_repr(self) -> str:
         T, J, K, D = self.weight.shape

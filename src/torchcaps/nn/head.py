@@ -1,7 +1,6 @@
 """Class capsules on top of any backbone."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -157,7 +156,7 @@ class CapsuleHead(RoutedLayer):
         x = (x * (mean_square + 1e-12).rsqrt()).to(self.weight.dtype)
         u = self.routing.primary(at_least_float32(self.primary(x)).unflatten(2, (T, K)))
         if self._averages_first:
-            u = (u * (self.gain / count)[..., None]).flatten(1, 2)
+            u = masked((u * (self.gain / count)[..., None]).flatten(1, 2), mask)
         else:
             logits = at_least_float32(x @ self.position_weight.unsqueeze(1))
             share = torch.where(present, logits, -1e30).softmax(1).expand(-1, -1, T).flatten(1)
@@ -165,14 +164,9 @@ class CapsuleHead(RoutedLayer):
             u, activation = self.routing.weigh_positions(u.flatten(1, 2), share, count[:, 0])
             u = masked(u, mask).to(x.dtype)
             activation = None if activation is None else activation.to(x.dtype)
-        record = partial(self._record_on_inputs, (*size, T))
-        poses, activations, couplings = self._route_list(
-            u, activation, mask, keep_couplings, record
-        )
+        poses, activations, c = self._route_list(u, activation, mask, keep_couplings, (*size, T))
         dtype = result_dtype(features)
-        if couplings is not None:
-            couplings = couplings.unflatten(2, (*size, T)).to(dtype)
-        return Routed(poses.to(dtype), activations, couplings)
+        return Routed(poses.to(dtype), activations, None if c is None else c.to(dtype))
 
     def _matrices(self) -> Tensor:
         return at_least_float32(self.weight) if self._averages_first else self.gain * self.weight

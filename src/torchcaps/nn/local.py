@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +41,8 @@ class ConvCapsules(RoutedLayer):
         >>> layer(torch.rand(2, 14, 14, 4, 8)).shape
         torch.Size([2, 7, 7, 6, 12])
     """
+
+    _grid_of = "outputs"
 
     def __init__(
         self,
@@ -92,10 +93,10 @@ class ConvCapsules(RoutedLayer):
         inside = self._lists(present.unsqueeze(-1))[..., 0] if needs_mask else None
         grid = (u.shape[0], *self.output_size(u.shape[1:-2]))
         poses, activations, couplings = self._route_list(
-            self._lists(u), activation, inside, keep_couplings, partial(self._on_map, grid)
+            self._lists(u), activation, inside, keep_couplings, grid
         )
         if couplings is not None:
-            couplings = couplings.unflatten(2, (*self.window.kernel, -1)).unflatten(1, grid)
+            couplings = couplings.unflatten(-2, (*self.window.kernel, self.in_channels))
         return Routed(
             poses.unflatten(0, grid),
             None if activations is None else activations.unflatten(0, grid),
@@ -106,16 +107,6 @@ class ConvCapsules(RoutedLayer):
         """[B, *size, M, K] as one list of capsules for each window: [windows, taps · M, K]."""
         dims = len(self.window.kernel)
         return self.window.unfold(u).flatten(dims + 1, -2).flatten(0, dims)
-
-    def _on_map(
-        self, grid: Sequence[int], *, values: Tensor, evidence: Tensor | None, **fields: Any
-    ) -> None:
-        """Records the couplings of a batch of windows on the map of outputs."""
-        assert self._record is not None
-        evidence = None if evidence is None else evidence.unflatten(0, grid)
-        self._record(
-            values=values.unflatten(1, grid), evidence=evidence, grid_of="outputs", **fields
-        )
 
     def extra_repr(self) -> str:
         _, N, K, D = self.weight.shape

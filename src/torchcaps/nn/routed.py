@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -35,6 +35,7 @@ class RoutedLayer(BackendLayer, Recordable):
 
     weight: Tensor
     routing: RoutingAlgorithm
+    _grid_of: Literal["inputs", "outputs"] = "inputs"  # As in `Couplings`.
 
     def forward(
         self,
@@ -124,25 +125,29 @@ class RoutedLayer(BackendLayer, Recordable):
         activation: Tensor | None,
         mask: Tensor | None,
         keep_couplings: bool,
-        record: Callable[..., None],
+        grid: Sequence[int],
     ) -> Routed:
-        """Routes u [B, I, K] and records the couplings. Padding must be zero."""
-        routed = self._call_routing(u, activation, mask, keep_couplings)
-        if self._record is not None and routed.couplings is not None:
-            evidence = None
+        """Routes u [B, I, K], whose padding is zero, and records the couplings.
+
+        They get `grid` in place of I or, if it is a grid of outputs, in place of B.
+        """
+        poses, activations, couplings = self._call_routing(u, activation, mask, keep_couplings)
+        if couplings is None:
+            return Routed(poses, activations, None)
+        axis = 1 if self._grid_of == "inputs" else 0
+        values = couplings.unflatten(axis + 1, grid)
+        if self._record is not None:
             with without_autocast(u):
-                c = self._vote_weights(at_least_float32(routed.couplings[-1]), activation)
-                if c is not None:
-                    tensors = votes.masked(u, mask), self._matrices(), routed.poses
-                    evidence = votes.length_shares(c, *map(at_least_float32, tensors))
-            record(
+                evidence = self._evidence(u, activation, poses, couplings[-1])
+            self._record(
                 kind=self.routing.name,
-                values=routed.couplings,
+                values=values,
                 sums_over=self.routing.sums_over,
+                grid_of=self._grid_of,
                 leaky=self.routing.leaky,
-                evidence=evidence,
+                evidence=None if evidence is None else evidence.unflatten(axis, grid),
             )
-        return routed
+        return Routed(poses, activations, values)
 
     def _call_routing(
         self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
@@ -179,21 +184,14 @@ class RoutedLayer(BackendLayer, Recordable):
     def _matrices(self) -> Tensor:
         return self.weight
 
-    def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
-        c = self.routing.vote_weights(couplings)
-        if c is None or activation is None or not self.routing.weighs_votes:
-            return c
-        return c * activation.unsqueeze(2)
-
-    def _record_on_inputs(
-        self, shape: Sequence[int], *, values: Tensor, evidence: Tensor | None, **fields: Any
-    ) -> None:
-        """Records the couplings of a list of inputs that lie on a map [*grid, channels]."""
-        assert self._record is not None
-        evidence = None if evidence is None else evidence.unflatten(1, shape)
-        self._record(
-            values=values.unflatten(2, shape), evidence=evidence, grid_of="inputs", **fields
-        )
+    def _evidence(
+        self, u: Tensor, activation: Tensor | None, poses: Tensor, couplings: Tensor
+    ) -> Tensor | None:
+        if (c := self.routing.vote_weights(at_least_float32(couplings))) is None:
+            return None
+        if activation is not None and self.routing.weighs_votes:
+            c = c * activation.unsqueeze(2)
+        return votes.length_shares(c, *map(at_least_float32, (u, self._matrices(), poses)))
 
 
 def routing_option(name: str) -> Any:

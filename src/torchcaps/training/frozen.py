@@ -29,13 +29,17 @@ def has_frozen_features(model: Classifier) -> bool:
         return False
     images = probe_images(model)
     with fork_rng(images.device), evaluating(model), computing_in("float32", images.device):
-        with torch.enable_grad():
-            alone = model.forward_features(first := images[:1].clone())
-        if alone is first or not isinstance(alone, Tensor) or alone.requires_grad:
-            return False
-        model.train()  # `evaluating` puts the modes back.
-        with _restoring_buffers(model):
-            obstacle = _obstacle(model, images, alone)
+        try:
+            with torch.enable_grad():
+                alone = model.forward_features(first := images[:1].clone())
+            if alone is first or not isinstance(alone, Tensor) or alone.requires_grad:
+                return False
+            model.train()  # `evaluating` puts the modes back.
+            with _restoring_buffers(model):
+                obstacle = _obstacle(model, images, alone)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            # A user's methods of these names may have another purpose.
+            obstacle = f"forward_features or forward_head fails on its own: {error}"
     if obstacle:
         notice("The features are not cached, because %s.", obstacle)
     return not obstacle
@@ -46,7 +50,9 @@ def _obstacle(model: Classifier, images: Tensor, alone: Tensor) -> str | None:
         seeds.seed_defaults(images.device, 0, "probe")
 
     seed()
-    expected = model(images.clone()).scores
+    expected = model(images.clone())
+    if expected.reconstruction is not None:
+        return "the loss compares a reconstruction with the images"
     seed()
     next_draws = _draws(images.device)
     seed()
@@ -57,7 +63,7 @@ def _obstacle(model: Classifier, images: Tensor, alone: Tensor) -> str | None:
     if len(features) != len(images) or not _alike(features[:1], alone):
         return "forward_features has batch norm in training mode, or weights that are not frozen"
     seed()
-    if not _alike(model.forward_head(features).scores, expected):
+    if not _alike(model.forward_head(features).scores, expected.scores):
         return "forward is not forward_head after forward_features"
     return None
 

@@ -139,6 +139,9 @@ class RoutingAlgorithm(nn.Module):
         """
         return (u, share) if self.weighs_votes else (u * share.unsqueeze(2), None)
 
+    def extra_repr(self) -> str:
+        return f"iterations={self.iterations}" if hasattr(self, "iterations") else ""
+
 
 class ActivatedRouting(RoutingAlgorithm):
     """A routing whose capsules are a pose and an activation."""

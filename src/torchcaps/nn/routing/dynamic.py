@@ -67,6 +67,3 @@ class DynamicRouting(RoutingAlgorithm):
     ) -> tuple[Tensor, Tensor | None]:
         # With many classes, the sums make up for couplings of 1 / J.
         return u, share * self._crowding
-
-    def extra_repr(self) -> str:
-        return f"iterations={self.iterations}"

@@ -46,6 +46,3 @@ class EMRouting(ActivatedRouting):
         return Routed(
             *em.route(u, weight, a, self.beta_u, self.beta_a, self.iterations, mask, backend)
         )
-
-    def extra_repr(self) -> str:
-        return f"iterations={self.iterations}"

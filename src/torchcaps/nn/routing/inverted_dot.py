@@ -58,6 +58,3 @@ class InvertedDotRouting(RoutingAlgorithm):
     def score(self, poses: Tensor, activations: Tensor | None) -> tuple[Tensor, Tensor]:
         logits = self.readout(poses)[..., 0]
         return logits.softmax(-1), logits
-
-    def extra_repr(self) -> str:
-        return f"iterations={self.iterations}"
