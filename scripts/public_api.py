@@ -44,6 +44,7 @@ def further_keywords() -> Further:
         "compare": shared,
         "load_data": DataOptions.names(),
         "evaluate": ReadingOptions.names(),
+        "predict": ReadingOptions.names(),
         "make_report": ReadingOptions.names(),
     }
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -11,7 +12,6 @@ from torchcaps.nn.backend import BackendLayer
 from torchcaps.nn.couplings import Recordable
 from torchcaps.nn.routing import RoutingAlgorithm, create_routing
 from torchcaps.nn.routing.base import Loss, Routed, Sizes
-from torchcaps.nn.routing.dynamic import DynamicRouting
 from torchcaps.ops import votes
 from torchcaps.ops.checks import check_shape, check_tensor
 from torchcaps.ops.precision import (
@@ -20,8 +20,6 @@ from torchcaps.ops.precision import (
     result_dtype,
     without_autocast,
 )
-
-_DYNAMIC = DynamicRouting()
 
 
 class Classes(NamedTuple):
@@ -33,14 +31,11 @@ class Classes(NamedTuple):
 
 
 class RoutedLayer(BackendLayer, Recordable):
-    """A layer with matrices `weight` [T, J, K, D] and an algorithm `routing`.
-
-    A layer that adopts no algorithm routes dynamically, in a `_call_routing` of its own.
-    """
+    """A layer with matrices `weight` [T, J, K, D] and an algorithm `routing`."""
 
     weight: Tensor
     routing: RoutingAlgorithm
-    _algorithm_is_fixed = True
+    _grid_of: Literal["inputs", "outputs"] = "inputs"  # As in `Couplings`.
 
     def forward(
         self,
@@ -49,7 +44,7 @@ class RoutedLayer(BackendLayer, Recordable):
         *,
         activation: Tensor | None = None,
         return_couplings: bool = False,
-        _result: Literal["capsules", "routed", "classes"] = "capsules",
+        _report: Callable[[Routed], object] | None = None,
     ) -> Any:
         """Returns the output capsules, whose lengths are their activations.
 
@@ -59,18 +54,15 @@ class RoutedLayer(BackendLayer, Recordable):
             activation: How much each input capsule counts, in 0..1.
             return_couplings: Also returns the couplings, with the iterations first.
         """
-        keep_couplings = return_couplings or _result == "routed" or self._record is not None
+        keep_couplings = return_couplings or self._record is not None
         poses, activations, couplings = routed = self._run(u, mask, activation, keep_couplings)
-        if _result == "routed":
-            return routed
+        if _report is not None:
+            _report(routed)
         capsules = poses
         if activations is not None:
             wide = at_least_float32(poses)
             direction = votes.divide(wide, wide.norm(dim=-1, keepdim=True))
             capsules = (direction * activations.unsqueeze(-1)).to(poses.dtype)
-        if _result == "classes":
-            with without_autocast(poses):
-                return Classes(capsules, *self._algorithm.score(poses, activations))
         return (capsules, couplings) if return_couplings else capsules
 
     # Both go through the module's call, so that hooks and pruning apply.
@@ -78,25 +70,28 @@ class RoutedLayer(BackendLayer, Recordable):
         self, u: Tensor, mask: Tensor | None = None, *, activation: Tensor | None = None
     ) -> Routed:
         """Returns the routing's own `poses`, `activations` (or None) and `couplings` (or None)."""
-        return self(u, mask, activation=activation, _result="routed")
+        found: list[Routed] = []
+        self(u, mask, activation=activation, return_couplings=True, _report=found.append)
+        return found[0]
 
     def classify(
         self, u: Tensor, mask: Tensor | None = None, *, activation: Tensor | None = None
     ) -> Classes:
         """Returns `capsules`, the paper's `scores` in 0..1, and `logits` (or None); see `loss`."""
-        return self(u, mask, activation=activation, _result="classes")
+        found: list[Routed] = []
+        capsules = self(u, mask, activation=activation, _report=found.append)
+        poses, activations, _ = found[0]
+        with without_autocast(poses):
+            scored = self.routing.score(capsules if activations is None else poses, activations)
+        return Classes(capsules, *scored)
 
     @property
     def loss(self) -> Loss:
         """What trains this layer as a class layer: "margin", "cross-entropy" or "spread"."""
-        return self._algorithm.loss
+        return self.routing.loss
 
     def reset_parameters(self) -> None:
         self.routing.initialise(self.weight.data, self._sizes)
-
-    @property
-    def _algorithm(self) -> RoutingAlgorithm:
-        return _DYNAMIC if self._algorithm_is_fixed else self.routing
 
     def _adopt(
         self, routing: str | RoutingAlgorithm, options: Mapping[str, Any], I: int, *, shared: bool
@@ -114,7 +109,7 @@ class RoutedLayer(BackendLayer, Recordable):
         T, J, K, D = self.weight.shape
         self._sizes = Sizes(I, K, J, D, T, shared)
         routing.build(self._sizes)
-        routing._adopted, self._algorithm_is_fixed, self.routing = True, False, routing
+        routing._adopted, self.routing = True, routing
         declared = inspect.signature(routing.forward).parameters
         self._extras = tuple(name for name in ("return_couplings", "backend") if name in declared)
 
@@ -130,25 +125,29 @@ class RoutedLayer(BackendLayer, Recordable):
         activation: Tensor | None,
         mask: Tensor | None,
         keep_couplings: bool,
-        record: Callable[..., None],
+        grid: Sequence[int],
     ) -> Routed:
-        """Routes u [B, I, K] and records the couplings. An adopted routing needs zero padding."""
-        routed = self._call_routing(u, activation, mask, keep_couplings)
-        if self._record is not None and routed.couplings is not None:
-            evidence = None
+        """Routes u [B, I, K], whose padding is zero, and records the couplings.
+
+        They get `grid` in place of I or, if it is a grid of outputs, in place of B.
+        """
+        poses, activations, couplings = self._call_routing(u, activation, mask, keep_couplings)
+        if couplings is None:
+            return Routed(poses, activations, None)
+        axis = 1 if self._grid_of == "inputs" else 0
+        values = couplings.unflatten(axis + 1, grid)
+        if self._record is not None:
             with without_autocast(u):
-                c = self._vote_weights(at_least_float32(routed.couplings[-1]), activation)
-                if c is not None:
-                    tensors = votes.masked(u, mask), self._matrices(), routed.poses
-                    evidence = votes.length_shares(c, *map(at_least_float32, tensors))
-            record(
-                kind=self._algorithm.name,
-                values=routed.couplings,
-                sums_over=self._algorithm.sums_over,
-                leaky=self._is_leaky(),
-                evidence=evidence,
+                evidence = self._evidence(u, activation, poses, couplings[-1])
+            self._record(
+                kind=self.routing.name,
+                values=values,
+                sums_over=self.routing.sums_over,
+                grid_of=self._grid_of,
+                leaky=self.routing.leaky,
+                evidence=None if evidence is None else evidence.unflatten(axis, grid),
             )
-        return routed
+        return Routed(poses, activations, values)
 
     def _call_routing(
         self, u: Tensor, activation: Tensor | None, mask: Tensor | None, keep_couplings: bool
@@ -160,9 +159,11 @@ class RoutedLayer(BackendLayer, Recordable):
             activation = None if activation is None else at_least_float32(activation)
         if not self.routing.shares_matrices:
             weight = votes.each_input(weight, I)
-        offered = {"return_couplings": keep_couplings, "backend": self.backend}
-        extras = {name: offered[name] for name in self._extras}
-        with without_autocast(u):
+        extras = {
+            name: keep_couplings if name == "return_couplings" else getattr(self, name)
+            for name in self._extras
+        }
+        with nullcontext() if self.routing._sees_autocast else without_autocast(u):
             result = self.routing(u, weight, activation=activation, mask=mask, **extras)
         name = self.routing.name
         if not isinstance(result, tuple | list) or len(result) != 3:
@@ -183,24 +184,22 @@ class RoutedLayer(BackendLayer, Recordable):
     def _matrices(self) -> Tensor:
         return self.weight
 
-    def _is_leaky(self) -> bool:
-        return self._algorithm.leaky
+    def _evidence(
+        self, u: Tensor, activation: Tensor | None, poses: Tensor, couplings: Tensor
+    ) -> Tensor | None:
+        if (c := self.routing.vote_weights(at_least_float32(couplings))) is None:
+            return None
+        if activation is not None and self.routing.weighs_votes:
+            c = c * activation.unsqueeze(2)
+        return votes.length_shares(c, *map(at_least_float32, (u, self._matrices(), poses)))
 
-    def _vote_weights(self, couplings: Tensor, activation: Tensor | None) -> Tensor | None:
-        c = self._algorithm.vote_weights(couplings)
-        if c is None or activation is None or not self._algorithm.weighs_votes:
-            return c
-        return c * activation.unsqueeze(2)
 
-    def _record_on_inputs(
-        self, shape: Sequence[int], *, values: Tensor, evidence: Tensor | None, **fields: Any
-    ) -> None:
-        """Records the couplings of a list of inputs that lie on a map [*grid, channels]."""
-        assert self._record is not None
-        evidence = None if evidence is None else evidence.unflatten(1, shape)
-        self._record(
-            values=values.unflatten(2, shape), evidence=evidence, grid_of="inputs", **fields
-        )
+def routing_option(name: str) -> Any:
+    """An attribute of a layer that reads and sets its routing's."""
+    return property(
+        lambda layer: getattr(layer.routing, name),
+        lambda layer, value: setattr(layer.routing, name, value),
+    )
 
 
 def lengthen(u: Tensor, present: Tensor | None, min_length: float) -> Tensor:

@@ -148,15 +148,15 @@ class Checkpointer:
         text = "".join(json.dumps(line) + "\n" for line in state.metrics)
         self._write(lambda: files.write_text(self._folder / layout.METRICS, text))
 
-    def finish(self, training: dict[str, Any], calibrate: Callable[[Classifier], bool]) -> None:
-        """Marks the run finished. `calibrate` gets the kept model, and says if it changed it."""
+    def finish(self, training: dict[str, Any], fit_threshold: Callable[[Classifier], bool]) -> None:
+        """Marks the run finished. `fit_threshold` gets the kept model, and says if it changed it."""
 
         def write() -> None:
             model, path = self._learner.result, self._folder / layout.WEIGHTS
             weights, notes = layout.read_tensors(path)
             model.load_state_dict(weights)
             del weights  # They map the file, which Windows would then not replace.
-            if calibrate(model):
+            if fit_threshold(model):
                 layout.write_tensors(path, model.state_dict(), notes)
             files.write_text(self._folder / layout.RECORD, record_text(model, training))
 
