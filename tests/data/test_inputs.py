@@ -152,3 +152,30 @@ def test_a_file_of_other_axes_is_refused_with_its_shape_and_the_flag(tmp_path):
     for shape in ((1, 40), (1, 4, 4, 4)):
         with pytest.raises(TorchcapsError, match=r"shape \(5, 6\).*--dims 2"):
             stacked(picture, Preprocessing(shape))
+
+
+def test_the_ink_is_found_in_a_batch_of_the_models_shape():
+    batch, settings = np.zeros((2, 28, 28), np.uint8), Preprocessing((1, 28, 28), fit="content")
+    batch[:, 2:10, 3:5] = 255
+    framed = stacked(batch, settings)
+    assert framed[:, 0, 14, 14].all() and torch.equal(framed, stacked(list(batch), settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Preprocessing((2, 9), mean=(0.3, 7), deviation=(0.7, 3)),
+        Preprocessing((2, 5, 6), pixel_range=(3, 100), clip=False),
+        Preprocessing((2, 5, 6, 7), pixel_range=(3, 100), clip=False),
+    ],
+    ids=["signals", "images", "volumes"],
+)
+def test_a_batch_that_only_needs_scaling_is_converted_at_once(settings, monkeypatch):
+    batch = noise(4, *settings.shape).astype(np.float32)
+    expected = torch.stack([settings(each) for each in batch])
+    with monkeypatch.context() as patch:
+        patch.delattr(Preprocessing, "apply")
+        assert torch.equal(stacked(batch, settings), expected)
+    batch[2, 0, 1] = np.nan
+    with pytest.raises(TorchcapsError, match=r"index 2 .*NaN"):
+        stacked(batch, settings)

@@ -1,8 +1,9 @@
 """From the cases of a manifest to samples, and on to a model's inputs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from torchcaps.data.io.formats import read_file
 from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
-from torchcaps.data.sample import Caveats, Range, Sample
+from torchcaps.data.sample import Caveats, Sample
 from torchcaps.data.transforms.intensity import ScaleImage, rescale
 from torchcaps.errors import TorchcapsError
 
@@ -37,26 +38,26 @@ class Decoder:
             self.notes |= dict.fromkeys(sample.notes)
         return sample
 
-    def batches(self, stack: Stack, title: str) -> Iterator[np.ndarray]:
-        """A stack's rows as [N, C, *sizes]."""
-        known = self.request
+    def batches(self, manifest: Manifest) -> Iterator[Any]:
+        """A stack's rows as arrays [N, C, *sizes]; other inputs as they are, in one batch."""
+        stack, known = manifest.inputs, self.request
+        if not isinstance(stack, Stack):
+            yield stack
+            return
         last = known.channels_last if stack.channels_last is None else stack.channels_last
         for chunk in stack.chunks():
-            yield axes.channels_first(chunk, title, known.dims, known.shape, last)
+            yield axes.channels_first(chunk, manifest.title, known.dims, known.shape, last)
 
     def samples(self, manifest: Manifest) -> Iterator[Sample]:
         """Every case as its source has it."""
-        if not isinstance(stack := manifest.inputs, Stack):
-            yield from map(self.sample, stack)
-            return
-        rows = (row for batch in self.batches(stack, manifest.title) for row in batch)
-        yield from (self._case(manifest, index, row) for index, row in enumerate(rows))
+        cases = chain.from_iterable(self.batches(manifest))
+        return (self._case(manifest, index, given) for index, given in enumerate(cases))
 
-    def _case(self, manifest: Manifest, index: int, given: Path | Sample | np.ndarray) -> Sample:
-        if not isinstance(given, np.ndarray):
+    def _case(self, manifest: Manifest, index: int, given: Any) -> Sample:
+        if not isinstance(stack := manifest.inputs, Stack):
             return self.sample(given)
-        name, scale = manifest.where(index), cast(Stack, manifest.inputs).scale
-        return Sample(axes.checked(given, name, self.request.dims), name=name, scale=scale)
+        name = manifest.where(index)
+        return Sample(axes.checked(given, name, self.request.dims), name=name, scale=stack.scale)
 
     def converted(
         self,
@@ -70,33 +71,33 @@ class Decoder:
 
         A case that cannot be converted is left out if `failed` takes its error.
         """
-        inputs, start = manifest.inputs, 0
-        batches: Iterable[Any] = [inputs]
-        if isinstance(inputs, Stack):
-            batches = self.batches(inputs, manifest.title)
-        for batch in batches:
-            if (
-                isinstance(inputs, Stack)
-                and not invert
-                and (scale := _only_scale(batch, inputs, settings))
-            ):
-                yield start, rescale(batch, scale)
-            else:
-                for index, given in enumerate(batch, start):
-                    try:
-                        sample = settings.apply(self._case(manifest, index, given), invert=invert)
-                    except TorchcapsError as error:
-                        if failed is None:
-                            raise
-                        failed(error)
-                    else:
-                        self.caveats.add(sample)
-                        yield index, sample.values[None]
+        # A labelled array of the model's shape counts as framed; one to predict from does not.
+        needs_steps = invert or (settings.fit == "content" and not self.request.labelled)
+        start = 0
+        for batch in self.batches(manifest):
+            scaled = None if needs_steps else _scaled_at_once(batch, manifest, settings)
+            if scaled is not None:
+                yield start, scaled
+            for index, given in enumerate(batch if scaled is None else (), start):
+                try:
+                    sample = settings.apply(self._case(manifest, index, given), invert=invert)
+                except TorchcapsError as error:
+                    if failed is None:
+                        raise
+                    failed(error)
+                else:
+                    self.caveats.add(sample)
+                    yield index, sample.values[None]
             start += len(batch)
 
 
-def _only_scale(batch: np.ndarray, stack: Stack, settings: Preprocessing) -> Range | None:
-    """The scale of images that need no other step, so that a whole batch is done at once."""
-    if settings.dims != 2 or not settings.clip or batch.shape[1:] != settings.shape:
+def _scaled_at_once(batch: Any, manifest: Manifest, settings: Preprocessing) -> np.ndarray | None:
+    """A whole batch converted, if its rows need nothing but one scale."""
+    if not isinstance(stack := manifest.inputs, Stack) or batch.shape[1:] != settings.shape:
         return None
-    return stack.scale or ScaleImage(settings.pixel_range, settings.pixel_type).shared_scale(batch)
+    if settings.dims == 1 or not settings.clip:
+        return settings.standardise.scaled(batch) if np.isfinite(batch).all() else None
+    if settings.dims == 3:
+        return None
+    scale = stack.scale or ScaleImage(settings.pixel_range, settings.pixel_type).shared_scale(batch)
+    return None if scale is None else rescale(batch, scale)

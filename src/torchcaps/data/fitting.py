@@ -163,7 +163,7 @@ def _for_images(
 
 def _survey_stack(stack: Stack, manifest: Manifest, decoder: Decoder) -> _Survey:
     survey, start = _Survey(any_stated=bool(stack.scale)), 0
-    for batch in decoder.batches(stack, manifest.title):
+    for batch in decoder.batches(manifest):
         survey.channels, survey.sizes = batch.shape[1], Counter([batch.shape[2:]])
         if stack.scale or (batch.dtype == np.uint8 and 255 in survey.seen):
             break

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, fields
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -83,9 +84,8 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            object.__setattr__(
-                self, each.name, checked(each.name, each.type, getattr(self, each.name))
-            )
+            value = checked(each.name, each.type, getattr(self, each.name))
+            object.__setattr__(self, each.name, value)
         if self.dims not in NOUNS:
             raise TorchcapsError(f"shape must be channels and 1, 2 or 3 sizes, not {self.shape}")
         limits.check_values("shape", self.shape, self.dims, limits.MAX_INPUT_VALUES)
@@ -110,12 +110,10 @@ class Preprocessing:
         count, size = self.shape[0], self.shape[1:]
         negate: list[Step] = [intensity.Negate()] if invert else []
         match = colour.MatchChannels(count, self.channel_names)
-        if self.dims == 1:
+        if self.dims == 1 and self.fit != "stretch":
             return [match, self.standardise, *negate, geometry.ResizeSignal(size[0], self.fit)]
-        if not self.clip:
-            low, high = self.pixel_range
-            linear = intensity.Standardise((low,), (high - low,))
-            return [match, linear, *negate, geometry.ResizeLinearly(size)]
+        if self.dims == 1 or not self.clip:
+            return [match, self.standardise, *negate, geometry.ResizeLinearly(size)]
         if self.dims == 3:
             scale = intensity.ScaleVolume(None if self.per_scan else self.pixel_range)
             return [match, scale, *negate, geometry.ResizeVolume(size, self.fit)]
@@ -127,12 +125,20 @@ class Preprocessing:
 
     @property
     def standardise(self) -> intensity.Standardise:
-        """The step that scales a signal."""
+        """The step that scales a signal, or anything else that is not clipped."""
+        if self.dims > 1:
+            low, high = self.pixel_range
+            return intensity.Standardise((low,), (high - low,))
         return intensity.Standardise(self.mean or (0.0,), self.deviation or (1.0,))
+
+    @cached_property
+    def _steps(self) -> dict[bool, list[Step]]:
+        """By `invert`. Making them anew would take longer than converting a small image."""
+        return {invert: self.steps(invert=invert) for invert in (False, True)}
 
     def apply(self, sample: Sample, *, invert: bool = False) -> Sample:
         """A sample after all the steps. Its values are bytes that stand for 0..1, or float32."""
-        for step in self.steps(invert=invert):
+        for step in self._steps[bool(invert)]:
             sample = step.apply(sample)
         return sample
 

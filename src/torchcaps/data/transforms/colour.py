@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from torchcaps.data.sample import Sample
+from torchcaps.data.transforms.intensity import as_bytes
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
 
@@ -20,9 +21,8 @@ class MatchChannels:
     names: tuple[str, ...] = ()
 
     def apply(self, sample: Sample) -> Sample:
-        found, names = len(sample.values), sample.channel_names
-        if found != self.count:
-            raise TorchcapsError(f"{sample.name} has {found} channels, but {self.count} are needed")
+        _check_count(len(sample.values), self.count, sample.name)
+        names = sample.channel_names
         if not (names and self.names) or names == self.names:
             return sample
         expected = format_list(self.names, 12)
@@ -50,15 +50,18 @@ class MatchColours:
     def apply(self, sample: Sample) -> Sample:
         pixels = sample.values
         if len(pixels) in (2, 4) and self.count in (1, 3):
-            pixels = opaque(
-                pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype("u1")
-            )
+            pixels = opaque(as_bytes(pixels))
         if not self.keeps_colour:
             if (len(pixels), self.count) == (3, 1):
                 pixels = _luma(pixels)
             if (len(pixels), self.count) != (1, 3):
-                MatchChannels(self.count).apply(replace(sample, values=pixels))
-        return replace(sample, values=pixels)
+                _check_count(len(pixels), self.count, sample.name)
+        return sample if pixels is sample.values else replace(sample, values=pixels)
+
+
+def _check_count(found: int, count: int, name: str) -> None:
+    if found != count:
+        raise TorchcapsError(f"{name} has {found} channels, but {count} are needed")
 
 
 def has_colour(pixels: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from torchcaps.data.sample import UNIT, Sample, Shape
 from torchcaps.data.transforms.content import border, framed_ink
-from torchcaps.data.transforms.intensity import as_unit, rescale
+from torchcaps.data.transforms.intensity import as_bytes, as_unit, rescale
 
 _DEFAULT_LENGTH = 8192
 DEFAULT_SIDE = 224
@@ -40,15 +40,13 @@ def _resized(sample: Sample, values: np.ndarray) -> Sample:
 
 @dataclass(frozen=True)
 class ResizeSignal:
-    """Only `stretch` changes the sampling rate."""
+    """`crop` and `pad`, which keep the sampling rate."""
 
     length: int
     fit: str
 
     def apply(self, sample: Sample) -> Sample:
         signal, length = sample.values, self.length
-        if self.fit == "stretch":
-            return _resized(sample, _resampled(signal, 1, length))
         spare = signal.shape[1] - length
         if spare < 0:
             return _resized(sample, np.pad(signal, ((0, 0), (0, -spare))))
@@ -69,7 +67,8 @@ class ResizeImage:
         pixels, (_, height, width) = sample.values, self.shape
         if pixels.shape[1:] != (height, width):
             pixels = np.stack([_resize(plane, height, width, self.fit) for plane in pixels])
-        return _resized(sample, np.broadcast_to(pixels, self.shape))
+        is_grey = len(pixels) < self.shape[0]
+        return _resized(sample, np.broadcast_to(pixels, self.shape) if is_grey else pixels)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class FrameInk:
     on_white: bool
 
     def apply(self, sample: Sample) -> Sample:
-        ink = np.rint(255 * framed_ink(as_unit(sample.values), *self.shape[1:])).astype(np.uint8)
+        ink = as_bytes(framed_ink(as_unit(sample.values), *self.shape[1:]))
         return _resized(sample, np.broadcast_to(255 - ink if self.on_white else ink, self.shape))
 
 

@@ -13,6 +13,7 @@ from torchcaps.data.axes import extremes
 from torchcaps.data.sample import BYTE, UNIT, WORD, Range, Sample
 from torchcaps.errors import TorchcapsError
 
+_USUAL = (UNIT, BYTE, WORD)
 _OVERSHOOT = 0.1  # cubic resampling leaves floats a little outside their range
 _HOUNSFIELD: Range = (-1000.0, 1000.0)  # air to dense bone
 _KNEE = 0.75  # where a scan's 99.5th percentile lands
@@ -41,26 +42,23 @@ class ScaleImage:
         return cls(next((scale for scale in scales if _within(seen, scale)), own))
 
     def apply(self, sample: Sample) -> Sample:
-        pixels, scale = sample.values, sample.scale
-        if scale is None:
-            seen = low, high = extremes(pixels, sample.name)
-            fitting = (
-                each for each in self._scales(pixels.dtype) if self._holds(each, seen, pixels)
-            )
-            if (scale := next(fitting, None)) is None:
-                trained = "{:g} to {:g}".format(*self.pixel_range)
-                raise TorchcapsError(
-                    f"{sample.name} has pixels from {low:g} to {high:g}, "
-                    f"but training pixels run from {trained}"
-                )
-        return replace(sample, values=rescale(pixels[None], scale)[0], scale=None)
+        scale = sample.scale or self._own_scale(sample.values, sample.name)
+        return replace(sample, values=rescale(sample.values[None], scale)[0], scale=None)
+
+    def _own_scale(self, pixels: np.ndarray, name: str) -> Range:
+        seen = low, high = extremes(pixels, name)
+        for scale in self._scales(pixels.dtype):
+            if self._holds(scale, seen, pixels.dtype):
+                return scale
+        trained = "{:g} to {:g}".format(*self.pixel_range)
+        raise TorchcapsError(
+            f"{name} has pixels from {low:g} to {high:g}, but training pixels run from {trained}"
+        )
 
     def shared_scale(self, batch: np.ndarray) -> Range | None:
         """The scale that `apply` takes for each of these images, if their extremes show that."""
-        scale = self._scales(batch.dtype)[0]
-        return (
-            scale if self._holds(scale, (float(batch.min()), float(batch.max())), batch) else None
-        )
+        scale, seen = self._scales(batch.dtype)[0], (float(batch.min()), float(batch.max()))
+        return scale if self._holds(scale, seen, batch.dtype) else None
 
     def _scales(self, dtype: np.dtype) -> list[Range]:
         """Those that values of this type may have, the likeliest first."""
@@ -70,23 +68,18 @@ class ScaleImage:
         if kind == "uint8":
             is_small = trained[1] - trained[0] < 255 and (trained != UNIT or not self.pixel_type)
             return [trained, BYTE] if is_small or kind == self.pixel_type else [BYTE]
-        if trained not in (UNIT, BYTE, WORD):
+        if trained not in _USUAL:
             return [trained]
         if kind == "float":
             return [trained, BYTE] if kind == self.pixel_type else [UNIT, trained, BYTE]
-        return (
-            [BYTE, WORD] if (trained, self.pixel_type) == (UNIT, "float") else [trained, BYTE, WORD]
-        )
+        were_fractions = (trained, self.pixel_type) == (UNIT, "float")
+        return [BYTE, WORD] if were_fractions else [trained, BYTE, WORD]
 
-    def _holds(self, scale: Range, seen: Range, pixels: np.ndarray) -> bool:
-        if scale not in (
-            UNIT,
-            BYTE,
-            WORD,
-        ):  # Others often exceed measured extremes, but not this far.
+    def _holds(self, scale: Range, seen: Range, dtype: np.dtype) -> bool:
+        if scale not in _USUAL:  # Other images often exceed measured extremes, but not this far.
             span = scale[1] - scale[0]
             return _within(seen, (scale[0] - span, scale[1] + span))
-        is_own = (scale, pixel_type(pixels.dtype)) == (self.pixel_range, self.pixel_type)
+        is_own = (scale, pixel_type(dtype)) == (self.pixel_range, self.pixel_type)
         # Values around zero fit into any wide scale, but are no bytes.
         is_centred = scale != UNIT and seen[0] < 0 and not _within(seen, (0.0, seen[1]))
         return _within(seen, scale) and (is_own or not is_centred)
@@ -158,8 +151,12 @@ class Standardise:
         return cls(tuple((origin[:, 0] + first).tolist()), tuple(deviation.tolist()))
 
     def apply(self, sample: Sample) -> Sample:
-        moved = (sample.values.T.astype(np.float64) - self.mean) / self.deviation
-        return replace(sample, values=moved.T.astype(np.float32), units=())
+        return replace(sample, values=self.scaled(sample.values), units=())
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """Signals [...,C,L], or with a single mean any array, as float32."""
+        moved = values.astype(np.float64) - np.array(self.mean)[:, None]
+        return (moved / np.array(self.deviation)[:, None]).astype(np.float32)
 
     def invert(self, values: np.ndarray) -> np.ndarray:
         """Signals [...,C,L] in their own units again."""
@@ -214,3 +211,8 @@ def as_unit(batch: np.ndarray) -> np.ndarray:
     if batch.dtype == np.uint8:
         result /= 255
     return result
+
+
+def as_bytes(pixels: np.ndarray) -> np.ndarray:
+    """Stored pixels, rounded to 256 levels."""
+    return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
