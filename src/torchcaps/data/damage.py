@@ -1,12 +1,12 @@
 """Files that cannot be read: all named at once, or left out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.io.formats import UnreadableError
-from torchcaps.data.manifest import Manifest, Stack
+from torchcaps.data.manifest import Manifest, Manifests, Stack
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 from torchcaps.progress import ProgressBar
@@ -44,17 +44,16 @@ def report(causes: Sequence[str], noun: str, *, skips: bool, any_sound: bool = T
     warn(f"skipped {count} that cannot be read: {listed}")
 
 
-def without_damaged(manifests: Iterable[Manifest], decoder: Decoder) -> list[Manifest]:
+def without_damaged(manifests: Manifests, decoder: Decoder) -> Manifests:
     """The manifests with only their sound files; one warning names the others."""
-    sound: list[Manifest] = []
-    causes: list[str] = []
-    for manifest in manifests:
+    sound, causes = Manifests(), list[str]()
+    for split, manifest in manifests.items():
         failures = _failures(manifest, decoder)
         own = [*manifest.missing, *failures.values()]
         rows = [index for index in range(len(manifest)) if index not in failures]
         if not rows:
             report(own, decoder.request.noun, skips=True, any_sound=False)
-        sound.append(manifest.subset(rows) if failures else manifest)
+        sound[split] = manifest.subset(rows) if failures else manifest
         causes += own
     report(causes, decoder.request.noun, skips=True)
     return sound

@@ -1,22 +1,32 @@
 """What `predict` is given, as a stream of a model's inputs."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from torchcaps.data import damage
+from torchcaps.data import axes, damage, limits
 from torchcaps.data.decoding import Decoder
+from torchcaps.data.io.arrays import StoredArray
+from torchcaps.data.io.finding import find_inputs
 from torchcaps.data.io.formats import MissingExtraError
-from torchcaps.data.manifest import Stack, index_name
+from torchcaps.data.io.objects import as_sample
+from torchcaps.data.listing import suffix
+from torchcaps.data.manifest import Manifest, Stack, index_name
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
-from torchcaps.data.sources import unlabelled
+from torchcaps.data.sources import npz, tables
 from torchcaps.data.transforms.intensity import as_unit
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice, printable
+
+_ARRAYS = (".npy", ".npz")
+_AMBIGUOUS = "three planes are read as one colour image; pass three images as a list"
 
 
 class Item(NamedTuple):
@@ -74,11 +84,11 @@ class Inputs:
             labelled=False,
             **reading,
         )
-        self._sources: Iterable[Any] = unlabelled.expanded(sources, preprocessing.dims)
+        self._sources: Iterable[Any] = _expanded(sources, preprocessing.dims)
         self.total = 0
         if not hasattr(sources, "__next__"):
             self._sources = list(self._sources)
-            counts = [unlabelled.count_in(source, self._request) for source in self._sources]
+            counts = list(map(self._count, self._sources))
             self.total = sum(counts) if all(counts) else 0
 
     def batches(self, size: int) -> Iterator[tuple[torch.Tensor, list[Item]]]:
@@ -88,9 +98,9 @@ class Inputs:
             yield torch.stack([item.values for item in batch]), batch
 
     def __iter__(self) -> Iterator[Item]:
-        request, skips = self._request, bool(self._request.skip_damaged)
-        decoder, causes, said = Decoder(request), list[str](), set[str]()
-        seen = sound = 0
+        skips, decoder = bool(self._request.skip_damaged), Decoder(self._request)
+        causes, said = list[str](), set[str]()
+        seen, any_sound = 0, False
 
         def failed(error: TorchcapsError) -> None:
             if isinstance(error, MissingExtraError) or not (path or skips):
@@ -100,22 +110,17 @@ class Inputs:
         for source in self._sources:
             path = source if isinstance(source, Path) else None
             try:
-                for manifest in unlabelled.manifests_of(source, index_name(seen), request):
-                    has_rows = path and isinstance(manifest.inputs, Stack)
+                for manifest in self._manifests(source, index_name(seen)):
                     for start, batch in decoder.converted(
                         manifest, self._settings, invert=self._invert, failed=failed
                     ):
-                        for line in [n for n in (*manifest.notes, *decoder.notes) if n not in said]:
-                            said.add(line)
-                            notice("%s", printable(line))
-                        for index, values in enumerate(as_unit(batch), start):
-                            row = manifest.name(index) if has_rows else None
-                            name = (
-                                f"{path}, {row}" if row else str(path or index_name(seen + index))
-                            )
-                            if skips or not causes:
-                                sound += 1
-                                yield Item(torch.from_numpy(values), name, path, row)
+                        for line in (*manifest.notes, *decoder.notes):
+                            if line not in said:
+                                said.add(line)
+                                notice("%s", printable(line))
+                        any_sound = True
+                        if skips or not causes:
+                            yield from _items(batch, start, manifest, path, seen)
                     seen += len(manifest)
             except TorchcapsError as error:
                 failed(error)
@@ -123,4 +128,65 @@ class Inputs:
         decoder.caveats.warn()
         if causes and seen == 1:
             raise TorchcapsError(causes[0])
-        damage.report(causes, request.noun, skips=skips, any_sound=bool(sound) or not skips)
+        damage.report(causes, self._request.noun, skips=skips, any_sound=any_sound or not skips)
+
+    def _count(self, source: Any) -> int:
+        if isinstance(source, Path):
+            return 0 if self._request.dims == 1 or suffix(source) in _ARRAYS else 1
+        return len(source) if self._is_batch(source) else 1
+
+    def _is_batch(self, source: Any) -> bool:
+        return isinstance(source, np.ndarray) and axes.is_batch(source.shape, self._settings.shape)
+
+    def _manifests(self, source: Any, name: str) -> list[Manifest]:
+        """The inputs in one source, without labels. Several in an array or a table are a stack."""
+        dims = self._request.dims
+        if self._is_batch(source):
+            limits.check_array("the array", source.shape, source.itemsize, streamed=True, dims=dims)
+            return [Manifest(title="the array", inputs=Stack.of(source))]
+        if not isinstance(source, Path):
+            return [self._of_one(source, name)]
+        if suffix(source) in _ARRAYS:
+            arrays = npz.arrays_to_predict(source, dims)
+            return [self._of_array(each, is_keyed=len(arrays) > 1) for each in arrays]
+        is_table = dims == 1 and (tables.is_table(source) or suffix(source) == ".txt")
+        rows = tables.read_unlabelled(source, self._request) if is_table else None
+        return [Manifest(title=str(source), inputs=[source]) if rows is None else rows]
+
+    def _of_array(self, array: StoredArray, *, is_keyed: bool) -> Manifest:
+        if not axes.is_batch(array.shape(), self._settings.shape):
+            return self._of_one(array.as_one(), str(array))
+        key = f"{array.key}, " if is_keyed else ""
+        return Manifest(title=str(array), inputs=array.stack(), name=lambda i: key + index_name(i))
+
+    def _of_one(self, given: Any, name: str) -> Manifest:
+        request, (channels, *size) = self._request, self._settings.shape
+        if request.dims == 2 and request.channels_last is not None:
+            request = replace(request, channels_last=None)  # training's says nothing of a picture's
+        sample = as_sample(given, name, request)
+        if (request.dims, channels) == (2, 1) and getattr(given, "shape", None) == (3, *size):
+            sample = sample.with_caveat(_AMBIGUOUS)
+        return Manifest(title=name, inputs=[sample])
+
+
+def _expanded(sources: Any, dims: int) -> Iterator[Any]:
+    """Each file, array or picture, from one of them, a folder, a list or an iterator."""
+    is_list = isinstance(sources, list | tuple)
+    if is_list and sources and isinstance(sources[0], int | float | np.number):
+        is_list = False  # an array written out
+    for source in sources if is_list or hasattr(sources, "__next__") else [sources]:
+        if isinstance(source, str | os.PathLike):
+            yield from find_inputs(source, dims)
+        else:
+            is_array = hasattr(source, "shape") or isinstance(source, list | tuple)
+            yield axes.as_array(source, "the input") if is_array else source
+
+
+def _items(
+    batch: np.ndarray, start: int, manifest: Manifest, path: Path | None, earlier: int
+) -> Iterator[Item]:
+    """A manifest's cases from `start` on. So many `earlier` inputs came before the manifest."""
+    for index, values in enumerate(as_unit(batch), start):
+        row = manifest.name(index) if path and isinstance(manifest.inputs, Stack) else None
+        name = f"{path}, {row}" if row else str(path or index_name(earlier + index))
+        yield Item(torch.from_numpy(values), name, path, row)

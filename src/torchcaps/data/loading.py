@@ -14,7 +14,7 @@ from torchcaps.data.cache import Store
 from torchcaps.data.damage import naming_damaged, without_damaged
 from torchcaps.data.dataset import Data, Split
 from torchcaps.data.decoding import Decoder
-from torchcaps.data.fitting import common_background, fit_preprocessing
+from torchcaps.data.fitting import Survey, common_background
 from torchcaps.data.listing import SPLITS, suffix
 from torchcaps.data.manifest import Drawing, Layers, Manifest, Manifests, Stack, rows_per_chunk
 from torchcaps.data.preprocessing import Preprocessing
@@ -27,6 +27,7 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, printable, warn
 from torchcaps.tasks import Task, task_for
 
+_SPECIAL = {name for name in ReadingOptions.names() if ABOUT[name]["applies_to"]}
 _SIZES = (
     "one length with --dims 1",
     "a side or (height, width), or with --dims 3 three sides",
@@ -70,11 +71,11 @@ def load_data(
     asked = DataOptions.of(options)
     first = next(iter(by_split_name(source).values())) if isinstance(source, Mapping) else source
     earlier = first.preprocessing if isinstance(first, Data) else None
-    request, size = _request(asked, class_names, preprocessing, earlier)
+    request = _request(asked, class_names, preprocessing, earlier)
     if earlier is not None:  # its values are scaled already
-        if asked.pixel_range is not None and tuple(asked.pixel_range) != earlier.pixel_range:
+        if request.pixel_range not in (None, earlier.pixel_range):
             _refuse(["pixel_range"], first, request)
-        shape = (earlier.shape[0], *(size or earlier.shape[1:]))
+        shape = (earlier.shape[0], *(request.image_size or earlier.shape[1:]))
         preprocessing = preprocessing or replace(earlier, shape=shape, fit=asked.fit or earlier.fit)
     if isinstance(source, Data) and _is_ready(source, request, preprocessing):
         _refuse(_unused(request, []), source, request)
@@ -87,7 +88,7 @@ def load_data(
     ignored = _unused(request, [manifests[name] for name in needed])
     _refuse(ignored, source, request)
     if request.skip_damaged:
-        manifests = dict(zip(manifests, without_damaged(manifests.values(), decoder), strict=True))
+        manifests = without_damaged(manifests, decoder)
     leading, notes = manifests[needed[0]], _group_notes({n: manifests[n] for n in needed})
     assert leading.labels is not None
     classes = request.class_names or labels.class_list(leading.labels, leading.title)
@@ -96,11 +97,11 @@ def load_data(
     with naming_damaged([manifests[name] for name in needed], decoder):
         settings = preprocessing
         if settings is None:
-            scale = asked.pixel_range
-            fitted = fit_preprocessing(leading, decoder, size, asked.fit or "stretch", scale)
-            if not fitted.has_raw_values and tuple(scale or BYTE) != BYTE:
+            survey = Survey(leading, decoder)
+            settings = survey.fit()
+            notes = [*survey.notes, *notes]
+            if not survey.ranges and request.pixel_range not in (None, BYTE):
                 _refuse(["pixel_range"], source, request)
-            settings, notes = fitted.preprocessing, [*fitted.notes, *notes]
         splits = {
             name: _split(Store(each, settings, decoder), classes, task, is_late=name not in needed)
             for name, each in manifests.items()
@@ -133,8 +134,8 @@ def _request(
     class_names: Sequence[str] | None,
     run: Preprocessing | None,
     earlier: Preprocessing | None,
-) -> tuple[Request, Shape | None]:
-    """What readers are told, and the size that was asked for, if the arguments agree."""
+) -> Request:
+    """The options in their usual forms, if they agree with each other and with the run's."""
     dims: Any = asked.dims
     if dims is not None and (not isinstance(dims, Integral) or dims not in (1, 2, 3)):
         raise TorchcapsError(f"dims must be 1 (signals), 2 (images) or 3 (volumes), not {dims!r}")
@@ -142,28 +143,24 @@ def _request(
         if fixed and (dims := dims or fixed.dims) != fixed.dims:
             raise TorchcapsError(f"dims is {dims}, but {what} has {fixed.dims}")
     dims = int(dims or 2)
-    size, scale = _checked_size(asked.image_size, dims), asked.pixel_range
+    size = _checked_size(asked.image_size, dims)
+    scale = None if asked.pixel_range is None else tuple(asked.pixel_range)
     if dims == 1 and scale is not None:
         raise TorchcapsError("pixel_range does not apply to signals, which are standardised")
-    if run is not None:
-        for name, given, settled in (
-            ("image_size", size, run.shape[1:]),
-            ("fit", asked.fit, run.fit),
-            ("pixel_range", scale and tuple(scale), run.pixel_range),
-        ):
-            if given not in (None, settled):
-                raise TorchcapsError(
-                    f"{name} is {given}, but the run's preprocessing has {settled}"
-                )
-    request = Request(
-        **{name: getattr(asked, name) for name in ReadingOptions.names()},
-        dims=dims,
+    given: dict[str, Any] = asked.given()
+    given |= {"dims": dims, "image_size": size, "pixel_range": scale}
+    settled = run and {"image_size": run.shape[1:], "fit": run.fit, "pixel_range": run.pixel_range}
+    for name, value in (settled or {}).items():
+        if given.get(name) not in (None, value):
+            raise TorchcapsError(
+                f"{name} is {given[name]}, but the run's preprocessing has {value}"
+            )
+    return Request(
+        **given,
         shape=run.shape if run else size and (1, *size),
-        multi_label=asked.multi_label,
         class_names=None if class_names is None else _checked_classes(class_names),
         from_run=class_names is not None and run is not None,
     )
-    return request, size
 
 
 def _checked_size(size: Any, dims: int) -> Shape | None:
@@ -199,13 +196,9 @@ def _unused(request: Request, manifests: Sequence[Manifest]) -> list[str]:
         used -= {"group_column", "group_folders"}
     if any(_has_open_layout(each) for each in manifests):
         used.add("channels_last")
-    given = {name: getattr(request, name) for name in ReadingOptions.names()}
-    return [
-        name
-        for name, value in given.items()
-        if ABOUT[name]["applies_to"] and name not in used
-        if value is not None and (value is not False or name == "channels_last")
-    ]
+    given = request.given().items()
+    asked = [name for name, value in given if value is not False or name == "channels_last"]
+    return [name for name in asked if name in _SPECIAL and name not in used]
 
 
 def _has_open_layout(manifest: Manifest) -> bool:

@@ -10,8 +10,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from torchcaps.data import axes, limits
+from torchcaps.data import limits
 from torchcaps.data.io.formats import register_format
+from torchcaps.data.io.objects import as_sample
 from torchcaps.data.io.streams import stream_chunks
 from torchcaps.data.listing import suffix
 from torchcaps.data.manifest import Stack, array_chunks
@@ -89,11 +90,10 @@ class StoredArray:
             else:
                 yield from stream_chunks(file, shape, dtype, self)
 
-    def sample(self, request: Request) -> Sample:
-        """All of it as one input."""
+    def as_one(self) -> np.ndarray:
+        """All of the array, if it is within the limit of one input."""
         limits.check_values(self, self.shape(), self.dims)
-        layout = self.dims, request.shape, request.channels_last
-        return Sample(axes.channels_first(self.whole()[None], self, *layout)[0], name=str(self))
+        return self.whole()
 
 
 def stored_arrays(path: Path, dims: int) -> list[StoredArray]:
@@ -108,4 +108,4 @@ def stored_arrays(path: Path, dims: int) -> list[StoredArray]:
 @register_format(dims=3, suffixes=[".npy"], size=lambda path: StoredArray(path, dims=3).shape())
 def read_npy(path: Path, request: Request) -> Sample:
     """One signal or volume."""
-    return StoredArray(path, dims=request.dims).sample(request)
+    return as_sample(StoredArray(path, dims=request.dims).as_one(), str(path), request)

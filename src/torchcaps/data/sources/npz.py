@@ -12,7 +12,7 @@ from torchcaps.data.manifest import Manifest, Manifests, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources.layouts import ARRAYS, register_layout, warn_others_unused
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, warn
+from torchcaps.messages import format_list, notice, printable, warn
 
 # The likeliest name comes first.
 _IMAGE_WORDS = (
@@ -60,18 +60,19 @@ def is_label_array(path: Path) -> bool:
     return suffix(path) == ".npy" and _role(path.stem)[1] in _LABEL_WORDS
 
 
-def arrays_to_predict(path: Path, dims: int) -> tuple[list[StoredArray], tuple[str, ...]]:
-    """A file's inputs, which are those of its test split if it has one; and a note if so."""
+def arrays_to_predict(path: Path, dims: int) -> list[StoredArray]:
+    """A file's inputs, which are those of its test split if it has one."""
     arrays = stored_arrays(path, dims)
     splits = _by_split(arrays).items()
     found = {split: best for split, roles in splits if (best := _best(roles, _IMAGE_WORDS))}
     if "test" in found and len(found) > 1:
-        return [found["test"]], (f"Of {path}, only {found['test'].key!r} is read.",)
+        notice("Of %s, only %r is read.", printable(path), found["test"].key)
+        return [found["test"]]
     if not found and len(arrays) != 1:
         raise TorchcapsError(
             f"{path}: expected an array named x, images or like x_test; found {_keys(arrays)}"
         )
-    return list(found.values()) or arrays, ()
+    return list(found.values()) or arrays
 
 
 @register_layout(rank=ARRAYS)

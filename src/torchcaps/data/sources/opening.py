@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from torchcaps.data.manifest import Manifests, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources import builtin, generated, memory
 from torchcaps.data.sources.layouts import informed, read_listing
+from torchcaps.data_options import ReadingOptions
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, reading
 
@@ -80,7 +80,9 @@ def _open_path_or_name(text: str, request: Request) -> Manifests:
         return with_notes(builtin.read(text.casefold()), f"The named set {text.casefold()}.")
     if made := generated.parse(text):
         name, source = made
-        own = replace(request, shape=None, multi_label=None, class_names=None)
+        # The other options are about the generated images, and not about their digits.
+        reading_options = {key: getattr(request, key) for key in ReadingOptions.names()}
+        own = Request(**reading_options, dims=request.dims, from_run=request.from_run)
         found = generated.read(name, _open_path_or_name(source, own), own)
         return with_notes(found, f"The set {name}, generated from {source}.")
     names = ", ".join([*builtin.NAMES, *generated.NAMES])
