@@ -7,7 +7,7 @@ import torch
 from support.datasets import as_bytes, noise, save_picture, write_class_folders, write_idx
 
 from torchcaps import TorchcapsError
-from torchcaps.data import load_data, manifest
+from torchcaps.data import Preprocessing, load_data, manifest
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.spool import Spool
 
@@ -110,3 +110,11 @@ def test_a_spool_keeps_unlike_arrays_as_it_moves_to_disk(monkeypatch):
         spool.append(array)
         assert np.array_equal(spool[0], arrays[0]) and spool.shape(count - 1) == array.shape
     assert all(np.array_equal(*pair) for pair in zip(spool, arrays, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(2, 900), (2, 30, 30)])
+def test_an_estimators_array_is_not_copied(shape, own_cache):
+    inputs, settings = noise(500, *shape) * 2.0, Preprocessing(shape, clip=False)
+    data = load_data((inputs, np.arange(500) % 2), preprocessing=settings, channels_last=False)
+    assert torch.equal(data.train.images([7])[0], settings(inputs[7]))
+    assert not (own_cache / "converted").exists()

@@ -3,10 +3,9 @@
 import hashlib
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ import PIL
 from filelock import FileLock
 
 from torchcaps.data.decoding import Decoder
-from torchcaps.data.manifest import Manifest
+from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.spool import Spool, cache_folder, memory_limit, writing_cache
 from torchcaps.data.transforms.intensity import as_unit
@@ -40,17 +39,27 @@ class Store:
     settings: Preprocessing
     decoder: Decoder
 
-    @cached_property
-    def inputs(self) -> np.ndarray | Spool:
-        """All of them, converted when they are first asked for."""
+    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Converts all cases, and returns a function that gives them by row."""
+        if (array := self._only_to_scale()) is not None:
+            return lambda rows: self.settings.standardise.scaled(array[rows])
         is_large = self._size(_FLOATS) > memory_limit()
         path = self._cache_path() if is_large and self.manifest.files else None
         if path and (cached := self._open_cached(path)):
-            return cached
+            return cached.__getitem__
         try:
-            return self._stored_as(_BYTES, path)
+            return self._stored_as(_BYTES, path).__getitem__
         except _NeedsFloatsError:
-            return self._stored_as(_FLOATS, path)
+            return self._stored_as(_FLOATS, path).__getitem__
+
+    def _only_to_scale(self) -> np.ndarray | None:
+        """An estimator's array, which is scaled a batch at a time to spare a copy of it."""
+        stack = self.manifest.inputs
+        if self.settings.clip or not isinstance(stack, Stack) or stack.array is None:
+            return None
+        fits = stack.array.shape[1:] == self.settings.shape
+        fits = fits and self.decoder.request.channels_last is False
+        return stack.array if fits and all(np.isfinite(c).all() for c in stack.chunks()) else None
 
     def _size(self, dtype: np.dtype) -> int:
         return len(self.manifest) * math.prod(self.settings.shape) * dtype.itemsize

@@ -1,7 +1,7 @@
 """`load_data`: source, manifests, preprocessing, and splits that share their classes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral
@@ -233,19 +233,19 @@ def _split(store: Store, classes: tuple[str, ...], task: Task, *, is_late: bool)
     assert found is not None
 
     @cache
-    def inputs() -> Any:
+    def reader() -> Callable[[np.ndarray], np.ndarray]:
         if not is_late:
-            return store.inputs
+            return store.reader()
         with naming_damaged([manifest], store.decoder):
-            converted = store.inputs
+            read = store.reader()
         store.decoder.caveats.warn()
-        return converted
+        return read
 
     return Split(
         task,
         store.settings.shape,
         cache(partial(labels.encode, found, classes, task, manifest.where)),
-        lambda rows: inputs()[rows],
+        lambda rows: reader()(rows),
         manifest.name,
         manifest.groups,
         manifest.draw and _drawing(manifest.draw, found.names, classes, store.settings),

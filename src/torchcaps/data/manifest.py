@@ -42,6 +42,7 @@ class Stack:
         files: What they are read from. A cache of them is valid while these stay as they are.
         channels_last: Their layout, if the format settles it.
         scale: The values of black and white, if the format settles them.
+        array: All of them, if they are in memory.
     """
 
     count: int
@@ -50,11 +51,12 @@ class Stack:
     files: Sequence[Path] = ()
     channels_last: bool | None = None
     scale: Range | None = None
+    array: np.ndarray | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> Self:
         """The rows of an array in memory."""
-        return cls(len(array), partial(array_chunks, array))
+        return cls(len(array), partial(array_chunks, array), array=array)
 
     def __len__(self) -> int:
         return self.count

@@ -56,7 +56,7 @@ def fit_scaling(inputs: np.ndarray, pixel_range: Range | None) -> Preprocessing:
         if pixel_range is not None:
             raise TorchcapsError("pixel_range does not apply to signals, which are standardised")
         step = Standardise.fit(inputs)
-        return Preprocessing(shape, mean=step.mean, deviation=step.deviation)
+        return Preprocessing(shape, mean=step.mean, deviation=step.deviation, clip=False)
     if pixel_range is None:
         low, high = float(inputs.min()), float(inputs.max())
         if low < 0:
