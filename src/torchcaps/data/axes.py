@@ -25,7 +25,6 @@ def as_array(values: Any, where: object) -> np.ndarray:
 
 
 def check_numeric(dtype: np.dtype, where: object) -> None:
-    """Refuse inputs that are not real numbers."""
     if dtype.kind not in "buif":
         raise TorchcapsError(f"{where}: inputs must be numbers, but their type is {dtype}")
 

@@ -261,9 +261,8 @@ class Data:
 
     def without_groups(self) -> "Data":
         """The same data as if it had no groups, also in its fingerprint."""
-        splits = (self.train, self.validation, self.test)
-        train, validation, test = (None if s is None else replace(s, groups=None) for s in splits)
-        return replace(self, train=train, validation=validation, test=test)
+        splits: dict[str, Any] = {n: replace(s, groups=None) for n, s in self.splits.items()}
+        return replace(self, **splits)
 
     def fold_indices(self, count: int, *, seed: int) -> list[np.ndarray]:
         """The rows of each of `folds`, among the training images and then the validation images."""
@@ -303,15 +302,10 @@ class Data:
             [1000, 1000, 1000, 1000]
         """
         held_out, pool = self.fold_indices(count, seed=seed), self._pooled()
-        rows = np.arange(len(pool))
+        rest = [pool.subset(np.delete(np.arange(len(pool)), fold)) for fold in held_out]
         return [
-            replace(
-                self,
-                train=pool.subset(np.delete(rows, fold)),
-                validation=None,
-                test=pool.subset(fold),
-            )
-            for fold in held_out
+            replace(self, train=train, validation=None, test=pool.subset(fold))
+            for train, fold in zip(rest, held_out, strict=True)
         ]
 
     def for_evaluation(self) -> tuple[Split, bool]:

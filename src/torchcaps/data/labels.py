@@ -40,7 +40,6 @@ class Labels:
 
 
 def is_number(text: str) -> bool:
-    """Whether text is a decimal number."""
     return _NUMBER.fullmatch(text) is not None
 
 

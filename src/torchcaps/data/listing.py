@@ -105,13 +105,11 @@ class Listing:
 
     @cached_property
     def folders(self) -> list["Listing"]:
-        """The folders directly in it."""
         names = [] if self.is_file else [name for name, is_folder in self._entries if is_folder]
         return [Listing(self.path / name, self) for name in names if not is_system_file(name)]
 
     @cached_property
     def files(self) -> list[Path]:
-        """The files directly in it."""
         if self.is_file:
             return [self.path]
         names = (name for name, is_folder in self._entries if not is_folder)

@@ -138,5 +138,4 @@ Manifests = dict[str, Manifest]  # under "train", "validation" and "test"
 
 
 def with_notes(manifests: Manifests, *notes: str) -> Manifests:
-    """The same manifests, with more sentences for the summary."""
     return {split: replace(each, notes=(*notes, *each.notes)) for split, each in manifests.items()}

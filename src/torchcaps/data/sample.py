@@ -49,7 +49,6 @@ class Sample:
     caveats: tuple[str, ...] = ()
 
     def with_caveat(self, caveat: str) -> Self:
-        """The same sample, with one more thing to warn of."""
         return replace(self, caveats=(*self.caveats, caveat))
 
 

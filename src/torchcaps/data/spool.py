@@ -70,7 +70,6 @@ class Spool:
         return self
 
     def append(self, array: np.ndarray) -> None:
-        """Keep a copy of an array."""
         self.extend(array[None])
 
     def extend(self, batch: np.ndarray) -> None:
@@ -90,14 +89,13 @@ class Spool:
         return self._runs[bisect.bisect(self._runs, index, key=lambda run: run[0]) - 1]
 
     def shape(self, index: int) -> tuple[int, ...]:
-        """An array's shape, without reading it."""
         return self._run(index)[2]
 
     def __getitem__(self, index: int | np.ndarray) -> np.ndarray:
         """One array, or some of one run, stacked."""
-        first, offset, shape, dtype = self._run(int(np.max(index, initial=0)))
-        size = math.prod(shape) * dtype.itemsize
         rows = np.ravel(index).tolist()
+        first, offset, shape, dtype = self._run(max(rows, default=0))
+        size = math.prod(shape) * dtype.itemsize
         data = b"".join([self._read(size, offset + (row - first) * size) for row in rows])
         if len(data) != size * len(rows):
             raise TorchcapsError(f"the cache file {self._file.name} was cut short while in use")

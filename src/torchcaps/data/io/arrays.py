@@ -32,7 +32,6 @@ class StoredArray:
 
     @property
     def key(self) -> str:
-        """The array's name."""
         return Path(self.member or self.path).stem
 
     def __str__(self) -> str:
@@ -73,13 +72,11 @@ class StoredArray:
             return shape
 
     def whole(self) -> np.ndarray:
-        """All of the array."""
         with self._opened(streamed=False) as (file, *_):
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)
 
     def stack(self) -> Stack:
-        """Its rows as inputs."""
         return Stack(self.shape()[0], self._chunks, files=[self.path])
 
     def _chunks(self) -> Iterator[np.ndarray]:

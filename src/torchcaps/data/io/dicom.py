@@ -50,9 +50,8 @@ def _dataset(pydicom: Any, path: Path) -> Any:
     if "TransferSyntaxUID" not in dataset.file_meta:
         uid, (is_implicit, is_little) = pydicom.uid, dataset.original_encoding
         explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
-        dataset.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if is_implicit else explicit
-        )
+        syntax = uid.ImplicitVRLittleEndian if is_implicit else explicit
+        dataset.file_meta.TransferSyntaxUID = syntax
     return dataset
 
 
@@ -83,10 +82,8 @@ def _shown(pydicom: Any, dataset: Any, values: np.ndarray) -> np.ndarray:
     if not kind.startswith("MONOCHROME"):
         return values
     bits, tags = dataset.get("BitsStored"), _tags(dataset, "PixelValueTransformationSequence")
-    slope, intercept = (
-        float(tags.get("RescaleSlope") or 1),
-        float(tags.get("RescaleIntercept") or 0),
-    )
+    slope = float(tags.get("RescaleSlope") or 1)
+    intercept = float(tags.get("RescaleIntercept") or 0)
     if table := dataset.get("ModalityLUTSequence"):
         values = pydicom.pixels.apply_modality_lut(values, dataset)
         bits, slope, intercept = table[0].LUTDescriptor[2], 1, 0

@@ -23,7 +23,6 @@ def inputs_under(listing: Listing, dims: int, left_out: list[Path]) -> list[Path
 
 
 def warn_left_out(left_out: list[Path], dims: int) -> None:
-    """Name the files that were passed over."""
     if left_out:
         names = format_list(left_out)
         warn(f"left out, as they are hidden, broken links or not {NOUNS[dims]}s: {names}")

@@ -16,6 +16,8 @@ from torchcaps.data.sample import Caveats, Sample
 from torchcaps.data.transforms.intensity import ScaleImage
 from torchcaps.messages import reading
 
+_FURTHER_BANDS = "a PIL image holds one band or three, so the others are dropped"
+
 
 def as_sample(given: Any, name: str, request: Request) -> Sample:
     """A `Path`, a Pillow image, a tensor or an array as one input."""
@@ -29,12 +31,10 @@ def as_sample(given: Any, name: str, request: Request) -> Sample:
         return replace(sample, values=axes.checked(sample.values, name, 2))
     if isinstance(given, os.PathLike):
         return read_file(Path(given), request)
-    array = axes.as_array(given, name)
-    limits.check_values(name, array.shape or (1,), request.dims)
-    batch = axes.channels_first(
-        array[None], name, request.dims, request.shape, request.channels_last
-    )
-    return Sample(axes.checked(batch[0], name, request.dims), name=name)
+    array, dims = axes.as_array(given, name), request.dims
+    limits.check_values(name, array.shape or (1,), dims)
+    (values,) = axes.channels_first(array[None], name, dims, request.shape, request.channels_last)
+    return Sample(axes.checked(values, name, dims), name=name)
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:
@@ -58,9 +58,7 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
     sample = read_file(Path(path), Request())
     pixels = sample.values
     if len(pixels) not in (1, 3):
-        sample = sample.with_caveat(
-            "a PIL image holds one band or three, so the others are dropped"
-        )
+        sample = sample.with_caveat(_FURTHER_BANDS)
         pixels = pixels[: 1 if len(pixels) == 2 else 3]
     if len(pixels) == 3 and pixels.dtype != np.uint8:
         sample = sample.with_caveat(TOP_BITS)

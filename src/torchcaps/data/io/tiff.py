@@ -47,11 +47,9 @@ def _opened(path: Path) -> Iterator[tuple[tifffile.TiffFile, list[str]]]:
 
 def _has_alpha(page: tifffile.TiffPage) -> bool:
     colours = {_KIND.MINISWHITE: 1, _KIND.MINISBLACK: 1, _KIND.PALETTE: 1, _KIND.RGB: 3}
-    is_marked = tuple(page.extrasamples) in _ALPHAS or (
-        page.samplesperpixel,
-        page.extrasamples,
-    ) == (4, ())
-    return is_marked and page.samplesperpixel - 1 == colours.get(_KIND(page.photometric))
+    bands, extra = page.samplesperpixel, tuple(page.extrasamples)
+    is_marked = extra in _ALPHAS or (bands == 4 and not extra)
+    return is_marked and bands - 1 == colours.get(_KIND(page.photometric))
 
 
 def _suits_pillow(page: tifffile.TiffPage) -> bool:

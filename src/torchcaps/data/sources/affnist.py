@@ -47,10 +47,8 @@ def _load(path: Path) -> tuple[np.ndarray, labels.Labels]:
         if matlab.matfile_version(file)[0] == 2:
             raise TorchcapsError(f"{path} is a MATLAB 7.3 file; save it with -v7")
         try:  # in another process, since some damaged files make SciPy crash
-            worker = loky.get_reusable_executor(1)
-            content = worker.submit(
-                loadmat, path.absolute(), variable_names=["affNISTdata"]
-            ).result()
+            submit = loky.get_reusable_executor(1).submit
+            content = submit(loadmat, path.absolute(), variable_names=["affNISTdata"]).result()
         except (loky.BrokenProcessPool, MemoryError) as error:
             raise TorchcapsError(f"{path} is damaged, or too large for SciPy to read") from error
     record = content.get("affNISTdata", np.zeros(0))

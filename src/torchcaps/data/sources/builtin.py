@@ -39,7 +39,6 @@ NAMES = ("mnist-sample", *DOWNLOADS)
 
 
 def read(name: str) -> Manifests:
-    """The splits of a named data set."""
     if name == "cifar10":
         batches = _cifar_batches()
         return {"train": cifar.read_batches(batches[:-1]), "test": cifar.read_batches(batches[-1:])}

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchcaps.data import labels, limits
 from torchcaps.data.io.streams import stream_chunks
-from torchcaps.data.listing import Listing, suffix
+from torchcaps.data.listing import Listing
 from torchcaps.data.manifest import Manifest, Manifests, Stack, index_name
 from torchcaps.data.request import Request
 from torchcaps.data.sample import BYTE
@@ -24,10 +24,8 @@ _RECORD = 1 + 3 * 32 * 32
 @register_layout(rank=ARRAYS)
 def cifar_batches(listing: Listing, request: Request) -> Manifests | None:
     """Any one `.bin` file, or the files of a folder that are named like the batches."""
-    pattern = r".*" if listing.is_file else r"(data|test)_batch(_\d+)?\.bin"
-    files = [
-        f for f in listing.files if suffix(f) == ".bin" and re.fullmatch(pattern, f.name.lower())
-    ]
+    pattern = r".+\.bin(\.gz)?" if listing.is_file else r"(data|test)_batch(_\d+)?\.bin"
+    files = [file for file in listing.files if re.fullmatch(pattern, file.name.lower())]
     return numbered_files(listing, files, read_batches)
 
 

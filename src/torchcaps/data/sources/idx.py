@@ -50,7 +50,6 @@ def _chunks(path: Path) -> Iterator[np.ndarray]:
 
 
 def read_array(path: Path) -> np.ndarray:
-    """The whole array of an IDX file."""
     return np.concatenate(list(_chunks(path)))
 
 
