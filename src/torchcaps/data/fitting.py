@@ -124,7 +124,8 @@ class Survey:
                     "give it as pixel_range"
                 )
         kind = self._types.pop() if len(self._types) == 1 else None
-        return {"pixel_range": scale, "pixel_type": kind}
+        is_default = (scale, kind) == (BYTE, "uint8")  # as with 8-bit pictures
+        return {} if is_default else {"pixel_range": scale, "pixel_type": kind}
 
     def _measure_stack(self, stack: Stack) -> None:
         self._states_scale, start = bool(stack.scale), 0

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import scipy  # which imports its parts when they are used
 from PIL import Image
 
 _BOX = 20 / 28  # of the frame, which the ink's longer side fills
@@ -85,6 +84,8 @@ def _ink(pixels: np.ndarray) -> np.ndarray:
 
 def _against_paper(pixels: np.ndarray) -> np.ndarray:
     """By how much each pixel is darker than its paper, or lighter if the ink is light."""
+    from scipy import ndimage  # slow to import
+
     difference = pixels - np.median(border(pixels), axis=-1)[:, None, None]
     if np.quantile(np.abs(border(difference)), 0.55) <= 0.02 * np.abs(difference).max():
         return np.abs(difference).max(axis=0)
@@ -95,16 +96,18 @@ def _against_paper(pixels: np.ndarray) -> np.ndarray:
     # A closing wipes out whatever is dark and narrow, and keeps slopes and the edges of shadows.
     reach = max(grey.shape) // 8 + 1
     padded = np.pad(dark_ink, ((0, 0), (reach, reach), (reach, reach)), mode="edge")
-    closed = scipy.ndimage.grey_closing(padded, (1, 2 * reach + 1, 2 * reach + 1), mode="nearest")
+    closed = ndimage.grey_closing(padded, (1, 2 * reach + 1, 2 * reach + 1), mode="nearest")
     return (closed[:, reach:-reach, reach:-reach] - dark_ink).max(axis=0)
 
 
 def _without_specks(strong: np.ndarray) -> np.ndarray:
     """The surroundings of the large marks, and of the lesser ones close by, like an i's dot."""
+    from scipy import ndimage  # slow to import
+
     cell = math.ceil(max(strong.shape) / _CELLS)
     rows, columns = (np.arange(0, side, cell) for side in strong.shape)
     counts = np.add.reduceat(np.add.reduceat(strong, rows, dtype=int), columns, axis=1)
-    numbers, count = scipy.ndimage.label(counts > 0, _NEIGHBOURS)
+    numbers, count = ndimage.label(counts > 0, _NEIGHBOURS)
     places = (np.argwhere(numbers == number) for number in range(1, count + 1))
     marks = [(counts[tuple(cells.T)].sum(), cells) for cells in places]
     most, main = max(marks, key=lambda mark: mark[0])
@@ -114,7 +117,7 @@ def _without_specks(strong: np.ndarray) -> np.ndarray:
         gap = np.maximum(low - cells, cells - high).max(axis=1).min()
         if size >= most * (0.04 if gap <= 0.35 * (high - low).max() else 0.3):
             kept[tuple(cells.T)] = True
-    kept = scipy.ndimage.binary_dilation(kept, _NEIGHBOURS)
+    kept = ndimage.binary_dilation(kept, _NEIGHBOURS)
     return kept.repeat(cell, axis=0).repeat(cell, axis=1)[: strong.shape[0], : strong.shape[1]]
 
 
