@@ -70,6 +70,10 @@ def _declaration(name: str, thing: Any, further: Further) -> Iterator[str]:
             yield f"    def __init__{_arguments(thing, further.get(name, ()))}: ..."
         ours = [each for each in thing.__mro__ if each.__module__.startswith("torchcaps")]
         members = {key for each in ours for key in vars(each) if key[0] != "_" or key == "__call__"}
+        yield from (
+            f"    {field}: ..."
+            for field in sorted(members & {*getattr(thing, "__dataclass_fields__", ())})
+        )
         for member in sorted(members - {"extra_repr"}):
             value = getattr(thing, member)
             if isinstance(value, property | cached_property) or inspect.isroutine(value):

@@ -93,7 +93,7 @@ def test_the_harder_comparisons_build_the_networks_that_were_recorded(tmp_path, 
         assert data.class_names[0].startswith("fashion") == (title == "fashion")
         rows = resolve_rows(list(each.rows.values()), each.keywords["recipe"], {})
         for key, row in zip(each.rows, rows, strict=True):
-            options = row.read_recipe().options
+            options = row.sources.resolve(2).options
             with torch.device("meta"):
                 model = create_model(row.model, data.preprocessing.shape, 10, **options)
             sizes[f"{title}/{key}"] = sum(weight.numel() for weight in model.parameters())

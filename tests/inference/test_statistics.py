@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binomtest
 
 from torchcaps.inference import statistics
-from torchcaps.inference.evaluation import figures
+from torchcaps.inference.figures import figures
 from torchcaps.inference.statistics import accuracy_interval, difference_interval
 
 

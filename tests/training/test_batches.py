@@ -57,7 +57,7 @@ def test_images_kept_on_the_device_give_the_same_batches(monkeypatch):
     streamed = list(Batches(split, recipe, 0, Processes(CPU)).rest_of_epoch(0))
     monkeypatch.setattr(batches, "fits_on", lambda *_: True)
     resident = Batches(split, recipe, 0, Processes(CPU))
-    monkeypatch.setattr(split, "images", None)
+    monkeypatch.setattr(type(split), "images", None)
     torch.testing.assert_close(list(resident.rest_of_epoch(0)), streamed, rtol=0, atol=0)
 
 

@@ -64,8 +64,8 @@ def test_the_classes_are_named_with_their_counts(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: setattr(m.classes, "iterations", 1), "classes.iterations is 1, not 3"),
-        (lambda m: setattr(m.classes, "leaky", True), "classes.leaky is True"),
+        (lambda m: setattr(m.classes, "iterations", 1), "classes.routing.iterations is 1, not 3"),
+        (lambda m: setattr(m.classes, "leaky", True), "classes.routing.leaky is True"),
         (lambda m: setattr(m.stem, "relu", False), "stem.relu is False"),
         (lambda m: m.stem.register_forward_hook(lambda *given: 2 * given[2]), "a hook"),
     ],

@@ -1,24 +1,12 @@
 """`torchcaps evaluate`."""
 
-from collections.abc import Mapping
 from json import dumps
 from pathlib import Path
-from typing import Any
 
 from torchcaps.cli import flags
-from torchcaps.cli.terminal import is_later_process, show, show_table
+from torchcaps.cli.figures import show_result
+from torchcaps.cli.terminal import is_later_process
 from torchcaps.messages import NOUNS
-
-_OVERALL = {
-    "balanced_accuracy": "Balanced accuracy",
-    "mean_average_precision": "Mean average precision",
-    "macro_f1": "Macro F1",
-    "micro_f1": "Micro F1",
-    "top_k_accuracy": "Images whose k labels are their k highest scores",
-    "top_k_recall": "Labels among their image's k highest scores",
-}
-_MAX_COLUMNS = 26
-_MAX_CONFUSIONS = 15
 
 
 def evaluate(
@@ -63,63 +51,4 @@ def evaluate(
     if json:
         print(dumps(result))
     else:
-        _show_result(result, f"{NOUNS[read_record(run).preprocessing.dims]}s")
-
-
-def _show_result(result: Mapping[str, Any], noun: str) -> None:
-    from torchcaps.inference.statistics import decimals, format_interval, format_percent
-
-    count, classes = result["count"], result["classes"]
-
-    def estimate(key: str, count: int, cases: str) -> str:
-        line = f"{format_percent(result[key], count)} of {count:,} {cases}"
-        interval = result[f"{key}_interval"]
-        return f"{line} (95% interval {format_interval(interval, count)})" if interval else line
-
-    def area(value: float | None) -> str:
-        return "-" if value is None else f"{value:.{2 + decimals(count)}f}"
-
-    cases = f"test {noun}" if result["split"] == "test" else noun
-    if result["group_count"]:
-        cases += f" in {result['group_count']:,} group{'' if result['group_count'] == 1 else 's'}"
-    title = "Accuracy" if "confusion_matrix" in result else "Accuracy (every label right)"
-    show(f"{title}: {estimate('accuracy', count, cases)}")
-    for key, name in _OVERALL.items():
-        if key in result:
-            show(f"{name}: {format_percent(result[key], count)}")
-    show(f"ROC AUC: {area(result['roc_auc'])}")
-    if (positive := result.get("positive_class")) is not None:
-        [negative] = classes.keys() - {positive}
-        for key, name in ("sensitivity", positive), ("specificity", negative):
-            show(f"{key.title()}: {estimate(key, classes[name]['count'], f'{noun} of {name}')}")
-        show(f"The positive class is {positive}; --positive-class chooses.")
-    show()
-    rows = [
-        [
-            name,
-            *(format_percent(each[key], each["count"]) for key in ("precision", "recall", "f1")),
-            area(each["roc_auc"]),
-            each["count"],
-        ]
-        for name, each in classes.items()
-    ]
-    show_table([["class", "precision", "recall", "F1", "ROC AUC", noun], *rows])
-    if "confusion_matrix" in result:
-        show()
-        _show_confusions(list(classes), result["confusion_matrix"], noun)
-
-
-def _show_confusions(names: list[str], matrix: list[list[int]], noun: str) -> None:
-    if len(names) <= _MAX_COLUMNS:
-        show("Confusion matrix: a row for each true class, a column for each prediction")
-        show_table([["", *names], *([name, *row] for name, row in zip(names, matrix, strict=True))])
-        return
-    mistakes = [
-        (names[true], names[said], count)
-        for true, row in enumerate(matrix)
-        for said, count in enumerate(row)
-        if count and said != true
-    ]
-    mistakes.sort(key=lambda mistake: -mistake[2])
-    show("The commonest confusions (--json has the whole matrix)")
-    show_table([("true", "predicted", noun), *mistakes[:_MAX_CONFUSIONS]])
+        show_result(result, f"{NOUNS[read_record(run).preprocessing.dims]}s")

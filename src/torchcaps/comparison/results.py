@@ -11,7 +11,7 @@ from torchcaps.checkpoint import Run
 from torchcaps.comparison.design import Design, Trial
 from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.rows import ResolvedRow
-from torchcaps.inference.evaluation import figures
+from torchcaps.inference.figures import figures
 from torchcaps.inference.statistics import accuracy_interval, difference_interval
 from torchcaps.settings import as_json, flattened
 from torchcaps.tasks.base import mean

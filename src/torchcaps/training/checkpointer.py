@@ -149,7 +149,7 @@ class Checkpointer:
         self._write(lambda: files.write_text(self._folder / layout.METRICS, text))
 
     def finish(self, training: dict[str, Any], fit_threshold: Callable[[Classifier], bool]) -> None:
-        """Marks the run finished. `fit_threshold` gets the kept model, and says if it changed it."""
+        """Marks the run finished. `fit_threshold` says whether it changed the kept model."""
 
         def write() -> None:
             model, path = self._learner.result, self._folder / layout.WEIGHTS

@@ -162,7 +162,7 @@ def test_runs_with_other_classes_cannot_be_compared(run, tmp_path):
 def test_sorted_and_unbalanced_data_is_sampled_fairly(multi_label):
     classes = np.repeat([0, 1, 2], [19_000, 998, 2])
     task = task_for(multi_label)
-    labels = task.from_present(torch.eye(3, dtype=torch.bool)[classes])
+    labels = torch.eye(3, dtype=torch.bool)[classes] if multi_label else torch.tensor(classes)
     sample = choose(labels, task, Budget(distorted=24, moved=12, amounts={}), image=None, seed=0)
     assert len(set(sample.scored)) == 10_000
     assert (classes[sample.scored] > 0).mean() == pytest.approx(0.05, abs=0.01)

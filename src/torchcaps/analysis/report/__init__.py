@@ -12,7 +12,7 @@ from torchcaps.analysis.report.subject import open_compared, open_subject
 from torchcaps.data_options import ReadingOptions
 from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
-from torchcaps.inference.evaluation import positive_index
+from torchcaps.inference.figures import positive_index
 
 
 @host_by_default()

@@ -13,7 +13,7 @@ from torchcaps.analysis.inference import mean_of_known
 from torchcaps.analysis.report.findings import SHOWN_MISTAKES, Findings
 from torchcaps.analysis.report.subject import Subject
 from torchcaps.analysis.routing import evenness
-from torchcaps.inference import evaluation
+from torchcaps.inference.figures import figures as scored_figures
 
 COSINE_EDGES = np.arange(-10, 11) / 10
 _SHOWN_UNFAMILIAR = 8
@@ -73,7 +73,7 @@ def _evaluation(findings: Findings, positive: int | None) -> Figures:
         findings.subject.run.class_names,
     )
     return {
-        key: evaluation.figures(
+        key: scored_figures(
             torch.from_numpy(each.scores), split.labels, names, split.groups, positive
         )
         for key, each in findings.mistakes.items()

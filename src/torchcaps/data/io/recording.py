@@ -157,7 +157,7 @@ def read_recording(path: Path, request: Request) -> Sample:
         raise file.refusal(f"{path} has no column of samples", _WAY_ON)
     series = dict(zip(columns, np.concatenate(parts).T, strict=True))
     channels = chosen or file.find_channels(series)
-    values = np.stack([series[column] for column in channels])
+    values = np.stack([series[column] for column in channels], axis=1).T
     _refuse_gaps(file, values, numbers)
 
     times, unit = np.zeros(1), None
