@@ -28,6 +28,8 @@ class ReadingOptions:
         split_column: The heading of a table's splits, or of a flag that marks validation rows.
         group_column: The heading of a table's patients or objects. None lies in two splits.
         group_folders: The folders inside each class's folder are such groups.
+        groups: Whether to keep the patients that the data states, and copies, in one split.
+        pattern: Which files are inputs, such as `'*.bmp'`. By default all of a known format.
         channels: The columns of a recording to read, with commas between them: names, a wildcard
             such as `'acc_*'`, or numbers from 1.
         skip_rows: How many rows to pass over at the top of a table, or of each listed recording.
@@ -45,6 +47,8 @@ class ReadingOptions:
         opposite="--no-group-folders",
         applies_to="pictures in folders CLASS/GROUP, labelled by those folders",
     )
+    groups: bool | None = _option(opposite="--no-groups")
+    pattern: str | None = _option()
     channels: str | None = _option()
     skip_rows: int | None = _option()
     skip_damaged: bool | None = _option(opposite="--no-skip-damaged")
@@ -78,6 +82,8 @@ class DataOptions(ReadingOptions):
         fit: How inputs of other proportions are resized. By default stretch; content finds the
             ink and centres it, as in MNIST.
         pixel_range: The raw values of black and white in arrays. By default measured.
+        spacing: The millimetres of a voxel, as one number or as depth, height and width.
+        intensity: Whether volumes share one scale (set), or each has its own (case).
         multi_label: Whether an input has any number of labels. By default the labels decide.
     """
 
@@ -87,6 +93,8 @@ class DataOptions(ReadingOptions):
     pixel_range: tuple[float, float] | None = _option(
         applies_to="raw arrays, tables of pixels and pictures of more than 8 bits"
     )
+    spacing: float | tuple[float, ...] | None = _option()
+    intensity: Literal["set", "case"] | None = _option()
     multi_label: bool | None = _option(opposite="--single-label")
 
 

@@ -5,6 +5,8 @@ The folder is left as it is, until its training is resumed or its comparison con
 
 from typing import Any
 
+from torchcaps.checkpoint.model_migration import upgraded_options
+
 # The keys that recipes gained during format 1, with the values that trained as before.
 _RECIPE = {
     "minutes": None,
@@ -23,7 +25,7 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
     name, options = record["model"]["name"], record["model"]["options"]
     return record | {
         "format_version": 2,
-        "model": {"name": name, "options": _options(name, options)},
+        "model": {"name": name, "options": upgraded_options(name, options)},
         "task": "classify",
         "familiarity_threshold": record.get("familiarity_threshold"),
         "training": record["training"] and _training(record["training"]),
@@ -33,13 +35,6 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
 def upgraded_comparison(record: dict[str, Any]) -> dict[str, Any]:
     """The content of `comparison.json`, whose entries are the same in both formats."""
     return record | {"format_version": 2}
-
-
-def _options(model: str, options: dict[str, Any]) -> dict[str, Any]:
-    """CapsNet scaled up short primary capsules for every routing but its own."""
-    if model == "capsnet" and options.get("routing", "dynamic") != "dynamic":
-        return options | {"min_length": 0.25}
-    return options
 
 
 def _training(training: dict[str, Any]) -> dict[str, Any]:

@@ -46,9 +46,12 @@ class RecipeFlags:
         return keywords | {"options": values.model_options(models, "--option", self.option)}
 
 
+_PARSED = {"image_size": values.image_size, "spacing": values.spacing}
+
+
 def _flags(options: type[ReadingOptions]) -> type:
     """The options as a group of flags."""
-    kinds = get_type_hints(options) | {"image_size": str | None}
+    kinds = get_type_hints(options) | dict.fromkeys(_PARSED, str | None)
     flags = [
         (name, Annotated[kinds[name], Parameter(negative=ABOUT[name]["opposite"] or ())], None)
         for name in options.names()
@@ -67,8 +70,8 @@ else:
 
 def data_keywords(flags: DataOptions) -> dict[str, Any]:
     """The keywords of `load_data` that were given."""
-    size = flags.image_size
-    return flags.given() | ({} if size is None else {"image_size": values.image_size(str(size))})
+    given = flags.given()
+    return given | {name: parse(given[name]) for name, parse in _PARSED.items() if name in given}
 
 
 @Parameter(name="*", group=Group("Machine", sort_key=3))

@@ -47,3 +47,12 @@ def image_size(text: str) -> int | tuple[int, ...]:
         raise TorchcapsError(f"--image-size: expected a side or HEIGHTxWIDTH, received {text!r}")
     sides = tuple(map(int, re.findall("[0-9]+", text)))
     return sides if len(sides) > 1 else sides[0]
+
+
+def spacing(text: str) -> float | tuple[float, ...]:
+    """`1.5`, or `3,0.8,0.8` for depth, height and width."""
+    try:
+        sides = tuple(map(float, re.split("[x×,]", text)))
+    except ValueError:
+        raise TorchcapsError(f"--spacing: expected MM or MM,MM,MM, received {text!r}") from None
+    return sides if len(sides) > 1 else sides[0]
