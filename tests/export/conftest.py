@@ -21,7 +21,9 @@ SMALL = {
 
 def small_model(name):
     """A narrow model in evaluation mode, with no bias or batch norm left at its neutral start."""
-    model = create_model(name, SHAPE, 3, stem_channels=4, **SMALL[name])
+    model = create_model(
+        name, SHAPE, 3, **({"stem_channels": 4} | SMALL[name] if name in SMALL else {})
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.02)

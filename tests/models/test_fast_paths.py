@@ -68,7 +68,7 @@ def test_the_papers_networks_give_the_references_capsules(digits, name, dtype):
 @pytest.mark.parametrize("name", list_models())
 def test_all_gradients_match_the_reference(digits, name):
     results = []
-    fast, slow = twins(narrow(name, **WIDE[name]))
+    fast, slow = twins(narrow(name, **WIDE.get(name, {})))
     for model in (fast, slow.double()):
         torch.manual_seed(1)
         results.append(gradient(model, loss(model, *digits[0])))
@@ -77,7 +77,7 @@ def test_all_gradients_match_the_reference(digits, name):
 
 @capsule_models
 def test_training_follows_the_references_losses(digits, name):
-    start = narrow(name, **WIDE[name])
+    start = narrow(name, **WIDE.get(name, {}))
 
     def losses(backend, dtype):
         model, seen = copy.deepcopy(start), []
@@ -99,7 +99,7 @@ def test_training_follows_the_references_losses(digits, name):
 
 @capsule_models
 def test_changed_weights_are_used_at_once(digits, name):
-    fast, slow = twins(narrow(name, **WIDE[name]).eval())
+    fast, slow = twins(narrow(name, **WIDE.get(name, {})).eval())
     images = digits[0][0]
     before = fast(images).capsules
     for parameter in fast.parameters():
@@ -113,7 +113,7 @@ def test_changed_weights_are_used_at_once(digits, name):
 
 @capsule_models
 def test_two_forward_passes_and_two_threads_keep_apart(digits, name):
-    model = narrow(name, **WIDE[name], backend="cpu").eval()
+    model = narrow(name, **WIDE.get(name, {}), backend="cpu").eval()
 
     def alone(batch):
         return gradient(model, loss(model, *batch))
