@@ -122,10 +122,7 @@ def test_what_is_discarded_is_said(tmp_path):
     for dtype in ("u1", "u2"):
         tifffile.imwrite(tmp_path / "a.tif", last(DEEP[:4].astype(dtype)), photometric="rgb")
         with pytest.warns(TorchcapsWarning, match="marked as transparency"):
-            assert len(decode(tmp_path / "a.tif")) == 3
-    (tmp_path / "a.ppm").write_bytes(b"P6 10 6 4095\n" + last(DEEP[:3]).astype(">u2").tobytes())
-    with pytest.warns(TorchcapsWarning, match="only the highest 8"):
-        assert decode(tmp_path / "a.ppm").max() > 250
+            Preprocessing((3, 6, 10))(tmp_path / "a.tif")
     tifffile.imwrite(tmp_path / "a.tif", DEEP)
     with pytest.warns(TorchcapsWarning, match="only the first"):
         assert np.array_equal(decode(tmp_path / "a.tif"), DEEP[:1])

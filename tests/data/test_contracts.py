@@ -29,7 +29,10 @@ WRITERS = {
     "read_picture": (".png", lambda path, values: save_picture(path, values[0])),
     "read_tiff": (".tif", lambda path, values: tifffile.imwrite(path, values[0].astype("u2"))),
     "read_tiff_stack": (".tif", lambda path, values: tifffile.imwrite(path, values[0])),
-    "read_dicom": (".dcm", lambda path, values: write_dicom(path, values[0])),
+    "read_dicom": (
+        ".dcm",
+        lambda path, values: write_dicom(path, values[0], BitsStored=8, HighBit=7),
+    ),
     "read_nifti": (".nii.gz", lambda path, values: write_nifti(path, values[0], "LPI")),
     "read_npy": (".npy", np.save),
     "read_recording": (".csv", write_recording),

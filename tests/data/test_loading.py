@@ -75,7 +75,7 @@ def test_fine_and_unusual_scales_are_kept():
     data = load_data({"train": (values[:3], [0, 1, 0]), "test": (values[3:] * 1.2, [1])})
     low, high = values[:3].min(), values[:3].max()
     assert data.preprocessing.pixel_range == (low, high)
-    expected = torch.tensor((values[3:] * 1.2 - low) / (high - low)).clamp(0, 1).float()
+    expected = torch.tensor((values[3:] * 1.2 - low) / (high - low)).float()
     assert torch.equal(data.test.images([0]), expected)
     assert torch.equal(data.preprocessing(values[1]), data.train.images([1])[0])
 

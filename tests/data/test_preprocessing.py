@@ -15,6 +15,8 @@ SAVED = {
     "fit": "pad",
     "pixel_range": [-1.0, 1.0],
     "pixel_type": None,
+    "extrapolate": False,
+    "windows": False,
     "background": "light",
     "clip": True,
 }

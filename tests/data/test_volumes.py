@@ -51,10 +51,10 @@ def test_medmnists_layout(tmp_path):
 
 def test_sizes_are_fitted_and_each_scan_has_its_own_scale(tmp_path):
     volumes = [noise(1, 6 + n, 8, 10 - n)[0].astype(np.float32) for n in range(4)]
-    data = load_data(write_volumes(tmp_path, volumes), dims=3)
+    data = load_data(write_volumes(tmp_path, volumes, ".npy"), dims=3, intensity="case")
     assert data.preprocessing.shape == (1, 7, 8, 8)
     assert data.summary[1].startswith("Volumes of 6×8×7 to 9×8×10 are resampled to 7×8×8")
-    brighter = load_data(([37 * v for v in volumes], list(LABELS)), dims=3)
+    brighter = load_data(([37 * v for v in volumes], list(LABELS)), dims=3, intensity="case")
     torch.testing.assert_close(brighter.train.images(slice(4)), data.train.images(slice(4)))
     assert load_data(tmp_path, dims=3, image_size=4).preprocessing.shape == (1, 4, 4, 4)
     assert load_data(data, image_size=(2, 3, 4)).preprocessing.per_scan

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchcaps.data import axes
-from torchcaps.data.io.formats import read_file
+from torchcaps.data.io.formats import checked_values, read_file
 from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
 from torchcaps.data.sample import Caveats, Sample
-from torchcaps.data.transforms.intensity import ScaleImage, rescale
+from torchcaps.data.transforms.intensity import rescale
 from torchcaps.errors import TorchcapsError
 
 _MAX_NOTES = 5
@@ -57,7 +57,7 @@ class Decoder:
         if not isinstance(stack := manifest.inputs, Stack):
             return self.sample(given)
         name = manifest.where(index)
-        return Sample(axes.checked(given, name, self.request.dims), name=name, scale=stack.scale)
+        return Sample(checked_values(given, name, self.request.dims), name=name, scale=stack.scale)
 
     def converted(
         self,
@@ -99,5 +99,5 @@ def _scaled_at_once(batch: Any, manifest: Manifest, settings: Preprocessing) -> 
         return settings.standardise.scaled(batch) if np.isfinite(batch).all() else None
     if settings.dims == 3:
         return None
-    scale = stack.scale or ScaleImage(settings.pixel_range, settings.pixel_type).shared_scale(batch)
-    return None if scale is None else rescale(batch, scale)
+    scale = stack.scale or settings.scale.shared_scale(batch)
+    return None if scale is None else rescale(batch, scale, settings.scale.bounds(scale))

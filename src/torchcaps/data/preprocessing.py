@@ -21,12 +21,10 @@ from torchcaps.settings import Count, Positive, checked
 
 _VERSION = 1
 _ONLY_WITH_DIMS = {
-    "pixel_type": 2,
-    "background": 2,
-    "mean": 1,
-    "deviation": 1,
-    "channel_names": 1,
-    "per_scan": 3,
+    **dict.fromkeys(("mean", "deviation", "channel_names"), (1,)),
+    "background": (2,),
+    **dict.fromkeys(("pixel_type", "extrapolate", "windows"), (2, 3)),
+    **dict.fromkeys(("per_scan", "oriented", "field_of_view"), (3,)),
 }
 
 
@@ -50,14 +48,21 @@ class Preprocessing:
             `"content"` finds the ink in a picture, and frames it as MNIST's digits are.
         pixel_range: The raw values of black and white in training, for arrays and for pictures
             of more than 8 bits.
-        pixel_type: What those raw values were: "uint8", "integer" or "float". Values of that type
-            get `pixel_range`; for others, 0..1, 0..255 and 0..65535 stand in for each other.
+        pixel_type: What those raw values were: "uint8", "integer", "float" or "mixed". Values of
+            that type get `pixel_range`; for others, 0..1, 0..255 and 0..65535 stand in for each
+            other.
+        extrapolate: Whether values beyond `pixel_range` go on below 0 and above 1, for up to 16
+            times the range. CT ends at air and at metal.
+        windows: Whether a DICOM file is scaled by its own window or bits, not by `pixel_range`.
         background: `"dark"` or `"light"` if nearly all training images have such a border.
         mean: What is subtracted from each channel of a signal.
         deviation: What each channel of a signal is then divided by.
         channel_names: The headings of the training recordings' channels, if they had any.
         per_scan: Whether each volume is scaled by its own intensities, and not by `pixel_range`.
-        clip: Whether images and volumes are held to 0..1. Otherwise `pixel_range` is applied as
+        oriented: Whether the frames of a DICOM file are turned by their positions, as NIfTI is.
+        field_of_view: The millimetres that `shape` spans. A volume that states its spacing is
+            resampled and centred in it, whatever the `fit`.
+        clip: Whether images and volumes are scaled as above. Otherwise `pixel_range` is applied as
             it is to any numbers, as the estimator needs.
 
     Examples:
@@ -74,12 +79,16 @@ class Preprocessing:
     _: KW_ONLY
     fit: str = "stretch"
     pixel_range: Range = BYTE
-    pixel_type: Literal["uint8", "integer", "float"] | None = None
+    pixel_type: Literal["uint8", "integer", "float", "mixed"] | None = None
+    extrapolate: bool = False
+    windows: bool = False
     background: Literal["dark", "light"] | None = None
     mean: tuple[float, ...] | None = None
     deviation: tuple[Positive, ...] | None = None
     channel_names: tuple[str, ...] = ()
     per_scan: bool = False
+    oriented: bool = False
+    field_of_view: tuple[Positive, Positive, Positive] | None = None
     clip: bool = True
 
     def __post_init__(self) -> None:
@@ -95,15 +104,22 @@ class Preprocessing:
         if self.fit not in fits:
             raise TorchcapsError(f"fit must be one of {', '.join(fits)}, not {self.fit!r}")
         for name, dims in _ONLY_WITH_DIMS.items():
-            if (value := getattr(self, name)) and dims != self.dims:
+            if (value := getattr(self, name)) and self.dims not in dims:
                 raise TorchcapsError(f"{name} does not apply to inputs of shape {self.shape}")
-            if value and dims == 1 and len(value) != self.shape[0]:
+            if value and dims == (1,) and len(value) != self.shape[0]:
                 raise TorchcapsError(f"{name} needs one entry for each channel, not {value}")
 
     @property
     def dims(self) -> int:
         """The axes of an input after its channels: 1 for signals, 2 for images, 3 for volumes."""
         return len(self.shape) - 1
+
+    @property
+    def spacing(self) -> geometry.Millimetres | None:
+        """The millimetres of a voxel along depth, height and width, if the training set had any."""
+        if self.field_of_view is None:
+            return None
+        return tuple(np.divide(self.field_of_view, self.shape[1:]).tolist())
 
     def steps(self, *, invert: bool = False) -> list[Step]:
         """What is done to each input, in order."""
@@ -114,14 +130,28 @@ class Preprocessing:
             return [match, self.standardise, *negate, geometry.ResizeSignal(size[0], self.fit)]
         if self.dims == 1 or not self.clip:
             return [match, self.standardise, *negate, geometry.ResizeLinearly(size)]
+        shown = colour.AsShown(count, self.oriented)
         if self.dims == 3:
-            scale = intensity.ScaleVolume(None if self.per_scan else self.pixel_range)
-            return [match, scale, *negate, geometry.ResizeVolume(size, self.fit)]
+            scale = intensity.ScaleVolume(None if self.per_scan else self.scale)
+            return [
+                shown,
+                match,
+                scale,
+                *negate,
+                geometry.ResizeVolume(size, self.fit, self.spacing),
+            ]
         resize: Step = geometry.ResizeImage(self.shape, self.fit)
         if self.fit == "content":
             resize = geometry.FrameInk(self.shape, on_white=self.background == "light")
         colours = colour.MatchColours(count, keeps_colour=self.fit == "content")
-        return [intensity.ScaleImage(self.pixel_range, self.pixel_type), *negate, colours, resize]
+        return [shown, self.scale, *negate, colours, resize]
+
+    @property
+    def scale(self) -> intensity.ScaleImage:
+        """The step that scales an image."""
+        return intensity.ScaleImage(
+            self.pixel_range, self.pixel_type, self.extrapolate, self.windows
+        )
 
     @property
     def standardise(self) -> intensity.Standardise:
@@ -136,6 +166,10 @@ class Preprocessing:
         """By `invert`. Making them anew would take longer than converting a small image."""
         return {invert: self.steps(invert=invert) for invert in (False, True)}
 
+    @cached_property
+    def _request(self) -> Request:
+        return Request(dims=self.dims, shape=self.shape)
+
     def apply(self, sample: Sample, *, invert: bool = False) -> Sample:
         """A sample after all the steps. Its values are bytes that stand for 0..1, or float32."""
         for step in self._steps[bool(invert)]:
@@ -145,12 +179,13 @@ class Preprocessing:
     def __call__(self, image: Any, *, invert: bool = False) -> torch.Tensor:
         """Convert a PIL image, an array, a tensor or the `Path` of a file to float32 of `shape`.
 
-        Images and volumes come out in 0..1. With `invert`, light and dark change places, and a
-        signal is mirrored about its mean.
+        Images and volumes have black at 0 and white at 1. With `invert`, light and dark change
+        places, and a signal is mirrored about its mean.
         """
-        request = Request(dims=self.dims, shape=self.shape)
-        sample = self.apply(as_sample(image, f"the {NOUNS[self.dims]}", request), invert=invert)
-        Caveats(sample).warn()
+        given = as_sample(image, f"the {NOUNS[self.dims]}", self._request)
+        sample = self.apply(given, invert=invert)
+        if sample.caveats:
+            Caveats(sample).warn()
         return torch.from_numpy(intensity.as_unit(sample.values))
 
     def looks_off_centre(self, image: torch.Tensor) -> bool:
@@ -174,7 +209,7 @@ class Preprocessing:
         """The settings as plain JSON values."""
         saved: dict[str, Any] = {"version": _VERSION}
         for name, value in asdict(self).items():
-            if name == "background" or _ONLY_WITH_DIMS.get(name, self.dims) == self.dims:
+            if name == "background" or self.dims in _ONLY_WITH_DIMS.get(name, NOUNS):
                 saved[name] = list(value) if isinstance(value, tuple) else value
         return saved
 

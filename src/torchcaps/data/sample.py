@@ -23,6 +23,8 @@ class Sample:
         values: [C,L], [C,H,W] or [C,D,H,W], in the file's own units.
         name: Its file or its place, for messages.
         scale: The values of black and white, as (0, 255) in an 8-bit picture.
+        window: Those that a DICOM file asks for, by its window or else by its bits.
+        shown: What a plain viewer shows, where that is less than `values` or in another order.
         spacing: The millimetres between neighbours along each axis.
         affine: [4,4], from a voxel's (d, h, w) to millimetres right, anterior and superior.
         rate: Samples in a second.
@@ -38,6 +40,8 @@ class Sample:
     _: KW_ONLY
     name: str = ""
     scale: Range | None = None
+    window: Range | None = None
+    shown: np.ndarray | None = None
     spacing: tuple[float, ...] | None = None
     affine: np.ndarray | None = None
     rate: float | None = None

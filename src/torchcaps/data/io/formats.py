@@ -9,7 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from torchcaps.data import axes, limits
+from torchcaps.data.listing import suffix
 from torchcaps.data.request import Request
 from torchcaps.data.sample import Sample, Shape
 from torchcaps.errors import TorchcapsError
@@ -20,14 +23,19 @@ _Read = TypeVar("_Read", bound=Read)
 
 _SIGNATURE_BYTES = 256
 _PROSE = re.compile(r"(read_?me|licen[cs]e|notes?|info|sha\d+sums|md5sums?)\b.*txt")
+_FOREIGN = (".wav", ".flac", ".mp3", ".ogg", ".mat", ".edf", ".bdf", ".h5", ".hdf5")
 
 
 class UnreadableError(TorchcapsError):
     """One file is damaged or missing, and `skip_damaged` would go on without it."""
 
 
-class MissingExtraError(TorchcapsError):
-    """A file needs a package that is not installed: it is sound, and must not be skipped."""
+class UnsupportedError(TorchcapsError):
+    """A file is sound, and must not be skipped, but cannot be used as it is."""
+
+
+class MissingExtraError(UnsupportedError):
+    """A file needs a package that is not installed."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Format:
     signature: re.Pattern[bytes] | None
     size: Callable[[Path], Shape] | None
     fallback: bool
+    folders: bool
 
 
 FORMATS: list[Format] = []
@@ -52,6 +61,7 @@ def register_format(
     signature: bytes | None = None,
     size: Callable[[Path], Shape] | None = None,
     fallback: bool = False,
+    folders: bool = False,
 ) -> Callable[[_Read], _Read]:
     """Makes a kind of file known to every layout, and to `predict`.
 
@@ -64,6 +74,7 @@ def register_format(
         signature: A regular expression for its first bytes, which wins over any ending.
         size: Reads its sizes from its header, to spare decoding it.
         fallback: Whether it is also tried on a file that is named outright and fits no format.
+        folders: Whether it also reads a folder that is one input.
 
     Examples:
         >>> import numpy as np
@@ -77,7 +88,7 @@ def register_format(
     pattern = None if signature is None else re.compile(signature, re.DOTALL)
 
     def register(read: _Read) -> _Read:
-        FORMATS.insert(0, Format(read, dims, endings, pattern, size, fallback))
+        FORMATS.insert(0, Format(read, dims, endings, pattern, size, fallback, folders))
         return read
 
     return register
@@ -112,6 +123,11 @@ def _by_content(path: Path, dims: int) -> Format | None:
     return None
 
 
+def format_of(path: Path, dims: int) -> Format | None:
+    """A file's format by its first bytes, or else by its name."""
+    return _by_content(path, dims) or _by_name(path.name, dims)
+
+
 def has_input_suffix(name: str, dims: int) -> bool:
     """Whether a file is named like one input with so many axes."""
     return _by_name(name, dims) is not None
@@ -123,7 +139,7 @@ def is_input_file(path: Path, dims: int) -> bool:
 
 
 def dims_advice(files: Sequence[Path], dims: int) -> str:
-    """The end of an error about these files, if another `--dims` would read one of them."""
+    """The end of an error about these files, if another `--dims` or format would do for one."""
     for path in files:
         if others := {n: found for n in NOUNS if n != dims and (found := _by_name(path.name, n))}:
             uses = " or ".join(f"as {_one(other)} with --dims {other}" for other in others)
@@ -132,6 +148,12 @@ def dims_advice(files: Sequence[Path], dims: int) -> str:
                 with suppress(TorchcapsError), reading(path):
                     shape = f", of shape {size(path)},"
             return f"; {path.name}{shape} is read {uses}"
+        if suffix(path) in _FOREIGN and not _by_name(path.name, dims):
+            kind = suffix(path)[1:].upper()
+            return (
+                f"; {path.name} is in the format {kind}, which is not read: save its values as NPY "
+                "or CSV, or add the format with torchcaps.data.register_format"
+            )
     return ""
 
 
@@ -139,35 +161,49 @@ def _one(dims: int) -> str:
     return f"{'an' if dims == 2 else 'a'} {NOUNS[dims]}"
 
 
-def _format_of(path: Path, dims: int) -> Format:
-    if found := _by_content(path, dims) or _by_name(path.name, dims):
+def _format_to_try(path: Path, dims: int) -> Format:
+    known = [each for each in FORMATS if each.dims == dims]
+    found = next((each for each in known if each.folders and path.is_dir()), None)
+    if found := found or format_of(path, dims):
         return found
     advice = dims_advice([path], dims)
-    fallback = next((each for each in FORMATS if each.dims == dims and each.fallback), None)
+    fallback = next((each for each in known if each.fallback), None)
     if advice or fallback is None:
-        raise UnreadableError(f"{path} is not {_one(dims)} in a known format{advice}")
+        error = UnsupportedError if suffix(path) in _FOREIGN else UnreadableError
+        raise error(f"{path} is not {_one(dims)} in a known format{advice}")
     return fallback
 
 
+def checked_values(values: np.ndarray, where: object, dims: int) -> np.ndarray:
+    """One input, if it is finite. In a volume NaN is background, as outside a masked brain."""
+    if dims == 3 and values.dtype.kind == "f":
+        missing = np.isnan(values)
+        if missing.any() and not missing.all():
+            values = np.where(missing, min(0, np.nanmin(values)), values)
+    return axes.checked(values, where, dims)
+
+
 def read_file(path: Path, request: Request) -> Sample:
-    """The signal, image or volume in a file of any format."""
+    """The signal, image or volume in a file of any format, or the volume in a folder of slices."""
     try:
         with reading(path):
             if path.stat().st_size == 0 and path.is_file():
                 raise TorchcapsError(f"{path} is an empty file")
-            sample = _format_of(path, request.dims).read(path, request)
+            sample = _format_to_try(path, request.dims).read(path, request)
         limits.check_values(path, sample.values.shape[request.dims == 2 :], request.dims)
-        values = axes.checked(sample.values, path, request.dims)
-    except MissingExtraError:
+        values = checked_values(sample.values, path, request.dims)
+    except UnsupportedError:
         raise
     except TorchcapsError as error:
         raise UnreadableError(str(error)) from error
-    return replace(sample, values=values, name=str(path))
+    is_spaced = all(0 < side < np.inf for side in sample.spacing or ())
+    spacing = sample.spacing if is_spaced else None
+    return replace(sample, values=values, name=str(path), spacing=spacing)
 
 
 def read_size(path: Path, request: Request) -> Shape:
     """The sizes that `read_file` would give after the channels, from the header if possible."""
-    if size := _format_of(path, request.dims).size:
+    if size := _format_to_try(path, request.dims).size:
         with suppress(TorchcapsError), reading(path):  # `read_file` words the error
             return size(path)
     return read_file(path, request).values.shape[1:]

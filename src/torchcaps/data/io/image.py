@@ -1,5 +1,6 @@
 """Picture files, decoded upright and opaque."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,13 +14,13 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from torchcaps.data import limits
 from torchcaps.data.io.formats import register_format
+from torchcaps.data.listing import suffix
 from torchcaps.data.request import Request
-from torchcaps.data.sample import BYTE, Sample, Shape
+from torchcaps.data.sample import BYTE, WORD, Sample, Shape
 from torchcaps.data.transforms.colour import opaque
 from torchcaps.errors import TorchcapsError
 
 FIRST_FRAME = "of several frames or pages, only the first is used (--dims 3 reads volumes)"
-TOP_BITS = "of more than 8 bits a colour, only the highest 8 are used"
 
 # Only raster formats: Pillow would hand PostScript to an outside program.
 _FORMATS = "PNG JPEG BMP GIF TIFF WEBP PPM JPEG2000 AVIF HEIF ICO PCX QOI TGA"
@@ -73,16 +74,38 @@ def read_picture(path: Path, request: Request) -> Sample:
     with _opened(path) as image:
         # The further frames of a camera's JPEG are previews.
         is_animated = image.format != "MPO" and getattr(image, "is_animated", False)
-        if not has_deep_colour(image):
-            sample = from_pillow(image)
-        elif image.format == "PNG":
-            import imagecodecs  # slow to import
-
-            planes = opaque(_planes(imagecodecs.png_decode(path.read_bytes())))
-            sample = Sample(upright(planes, _orientation(image)))
+        if white := deep_white(image):
+            planes = _deep_planes(image, path.read_bytes())
+            # Any 16 bits are stored as such, so only fewer tell how many were used.
+            scale = (0.0, float(white)) if white < WORD[1] else None
+            sample = Sample(upright(opaque(planes, white), _orientation(image)), scale=scale)
         else:
-            sample = from_pillow(image).with_caveat(TOP_BITS)
+            sample = from_pillow(image)
     return sample.with_caveat(FIRST_FRAME) if is_animated else sample
+
+
+def _deep_planes(image: Any, data: bytes) -> np.ndarray:
+    import imagecodecs  # slow to import
+
+    if image.format != "PPM":
+        return _planes(imagecodecs.imread(data, codec=image.format.casefold()))
+    decoder, _, start, _ = image.tile[0]
+    count = 3 * image.height * image.width
+    if decoder == "ppm_plain":
+        values = np.array(re.sub(rb"#.*", b"", data[start:]).split()[:count], np.uint16)
+    else:
+        values = np.frombuffer(data, ">u2", count, start).astype(np.uint16)
+    return _planes(values.reshape(image.height, image.width, 3))
+
+
+def has_only_bytes(path: Path) -> bool:
+    """Whether a glance shows that a picture has no more than 8 bits."""
+    if suffix(path) != ".png":
+        return suffix(path) in (".jpg", ".jpeg", ".bmp", ".gif", ".webp")
+    with suppress(OSError), path.open("rb") as file:
+        header = file.read(25)
+        return header.startswith(b"\x89PNG") and header[24:] != b"\x10"
+    return False
 
 
 def from_pillow(image: Image.Image) -> Sample:
@@ -114,20 +137,21 @@ def _is_high_bit_depth(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def has_deep_colour(image: Image.Image) -> bool:
-    """Whether Pillow is about to drop bits of a picture that it has only opened."""
+def deep_white(image: Image.Image) -> int | None:
+    """The greatest value of a picture that Pillow has only opened, if it is about to drop bits."""
     if _is_high_bit_depth(image) or not (tiles := getattr(image, "tile", None)):
-        return False
+        return None
     if image.format == "JPEG2000":
         file = cast(ImageFile, image).fp
         assert file is not None
         file.seek(0)
         header = file.read(2**16).partition(b"\xff\x4f\xff\x51")[2]
-        return header[38:39] > b"\x07"  # the first band's bits, less one
+        bits = int.from_bytes(header[38:39]) % 128 + 1  # of the first band
+        return 2**bits - 1 if bits > 8 else None
     args = tiles[0][3]
     if image.format == "PPM":
-        return isinstance(args, tuple) and args[-1] > 255
-    return image.format in ("PNG", "TIFF") and ";16" in str(args)
+        return args[-1] if isinstance(args, tuple) and args[-1] > 255 else None
+    return 65535 if image.format in ("PNG", "TIFF") and ";16" in str(args) else None
 
 
 def _orientation(image: Image.Image) -> int:

@@ -9,13 +9,15 @@ import numpy as np
 from PIL import Image
 
 from torchcaps.data import axes, limits
-from torchcaps.data.io.formats import read_file
-from torchcaps.data.io.image import TOP_BITS, from_pillow, has_deep_colour
+from torchcaps.data.io.formats import checked_values, read_file
+from torchcaps.data.io.image import deep_white, from_pillow
 from torchcaps.data.request import Request
 from torchcaps.data.sample import Caveats, Sample
+from torchcaps.data.transforms.colour import as_shown
 from torchcaps.data.transforms.intensity import ScaleImage
 from torchcaps.messages import reading
 
+_TOP_BITS = "of more than 8 bits a colour, only the highest 8 are used"
 _FURTHER_BANDS = "a PIL image holds one band or three, so the others are dropped"
 
 
@@ -23,8 +25,10 @@ def as_sample(given: Any, name: str, request: Request) -> Sample:
     """A `Path`, a Pillow image, a tensor or an array as one input."""
     if isinstance(given, Image.Image) and request.dims == 2:
         file = getattr(given, "filename", None) if given.tell() == 0 else None
-        if file and given.format in ("PNG", "TIFF") and has_deep_colour(given):
-            return read_file(Path(os.fsdecode(file)), request)  # Pillow would drop bits
+        is_unread = bool(getattr(given, "tile", None))
+        has_band = is_unread and given.format == "TIFF" and given.mode in ("LA", "RGBA")
+        if file and (has_band or deep_white(given)):
+            return read_file(Path(os.fsdecode(file)), request)  # Pillow would drop bits or a band
         limits.check_values(name, (given.height, given.width), 2)
         with reading(name):
             sample = replace(from_pillow(given), name=name)
@@ -34,7 +38,7 @@ def as_sample(given: Any, name: str, request: Request) -> Sample:
     array, dims = axes.as_array(given, name), request.dims
     limits.check_values(name, array.shape or (1,), dims)
     (values,) = axes.channels_first(array[None], name, dims, request.shape, request.channels_last)
-    return Sample(axes.checked(values, name, dims), name=name)
+    return Sample(checked_values(values, name, dims), name=name)
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:
@@ -56,13 +60,15 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
         'RGB'
     """
     sample = read_file(Path(path), Request())
+    if len(sample.values) != 3:
+        sample = as_shown(sample)
     pixels = sample.values
     if len(pixels) not in (1, 3):
         sample = sample.with_caveat(_FURTHER_BANDS)
         pixels = pixels[: 1 if len(pixels) == 2 else 3]
     if len(pixels) == 3 and pixels.dtype != np.uint8:
-        sample = sample.with_caveat(TOP_BITS)
-        low, high = ScaleImage.fit(axes.extremes(pixels, path)).pixel_range
+        sample = sample.with_caveat(_TOP_BITS)
+        low, high = sample.scale or ScaleImage.fit(axes.extremes(pixels, path)).pixel_range
         pixels = np.rint((pixels.astype(np.float32) - low) * (255 / (high - low)))
         pixels = pixels.clip(0, 255).astype(np.uint8)
     Caveats(sample).warn()

@@ -22,7 +22,6 @@ from torchcaps.errors import TorchcapsError
 _SIGNATURE = rb"(?!.{128}DICM)(II[*+]\0|MM\0[*+])"  # a DICOM file may begin like a TIFF
 _KIND = tifffile.PHOTOMETRIC
 _ALPHAS = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
-_ALPHA_BAND = "a band that is marked as transparency is not used as a channel"
 _MILLIMETRES = {"cm": 10.0, "mm": 1.0, "um": 1e-3, "micron": 1e-3, "\\u00B5m": 1e-3, "nm": 1e-6}
 
 
@@ -76,28 +75,39 @@ def _size(path: Path) -> Shape:
 
 @register_format(dims=2, signature=_SIGNATURE, size=_size)
 def read_tiff(path: Path, request: Request) -> Sample:
-    """The first page."""
+    """The first page with all its bands, or the first pages if the file calls them channels."""
     with _opened(path) as (tiff, _):
-        page = tiff.pages.first
+        page, pages = tiff.pages.first, _channel_pages(tiff)
         limits.check_values(path, (page.imagelength, page.imagewidth), 2)
-        limits.check_bytes(path, page.nbytes, streamed=False)
-        if _suits_pillow(page):
+        limits.check_bytes(path, page.nbytes * len(pages), streamed=False)
+        has_band = _has_alpha(page) and page.photometric != _KIND.PALETTE
+        if len(pages) == 1 and _suits_pillow(page):
             sample = read_picture(path, request)
-            if _has_alpha(page) and _bands(page)[-1].min() < 255:
-                sample = sample.with_caveat(_ALPHA_BAND)
+            if has_band:  # GDAL and tifffile tag any fourth band so, such as the infrared
+                sample = replace(sample, values=_bands(page)[:, 0], shown=sample.values)
         else:
-            sample = _without_alpha(_bands(page)[:, 0], page)
-            if sample.values.dtype == np.uint8:
-                sample = replace(sample, scale=BYTE)
-            if _has_further_pages(tiff):
+            bands = np.concatenate([_bands(each)[:, 0] for each in pages])
+            shown = bands[:1] if len(pages) > 1 else bands[:-1] if has_band else None
+            sample = Sample(bands, shown=shown, scale=BYTE if bands.dtype == np.uint8 else None)
+            if _has_further_pages(tiff, len(pages)):
                 sample = sample.with_caveat(FIRST_FRAME)
         return replace(sample, spacing=_spacing(tiff, 2))
 
 
-def _has_further_pages(tiff: tifffile.TiffFile) -> bool:
+def _channel_pages(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
+    first = tiff.pages.first
+    is_described = tiff.is_imagej or tiff.is_ome or tiff.is_shaped
+    if not is_described or first.samplesperpixel > 1 or "C" not in tiff.series[0].axes[:-2]:
+        return [first]
+    stacked, axis = tiff.series[0].shape[:-2], tiff.series[0].axes.index("C")
+    step = math.prod(stacked[axis + 1 :])
+    return [page.aspage() for page in tiff.pages[: step * stacked[axis] : step]]
+
+
+def _has_further_pages(tiff: tifffile.TiffFile, used: int) -> bool:
     """Smaller copies of the first page, for previews, do not count."""
     return tiff.pages.first.imagedepth > 1 or any(
-        not page.aspage().is_reduced for page in tiff.pages[1:3]
+        not page.aspage().is_reduced for page in tiff.pages[used : used + 2]
     )
 
 
@@ -109,12 +119,6 @@ def _bands(page: tifffile.TiffPage) -> np.ndarray:
         white = 2**page.bitspersample - 1 if bands.dtype.kind == "u" else bands.max()
         bands = ~bands if bands.dtype == bool else white - bands
     return upright(bands, _orientation(page))
-
-
-def _without_alpha(bands: np.ndarray, page: tifffile.TiffPage) -> Sample:
-    if not _has_alpha(page):
-        return Sample(bands)
-    return Sample(bands[:-1], caveats=(_ALPHA_BAND,) if np.ptp(bands[-1]) else ())
 
 
 def _spacing(tiff: tifffile.TiffFile, dims: int) -> tuple[float, ...] | None:
@@ -147,8 +151,9 @@ def _stacked(pages: list[tifffile.TiffPage], series: tifffile.TiffPageSeries, pa
     if is_one_block and series.kind != "generic":
         limits.check_values(path, series.shape, 3)
         return Sample(series.asarray()[None])
-    sample = _without_alpha(np.concatenate([_bands(page) for page in pages], axis=1), first)
-    volume, stacked = sample.values, series.shape[: len(series.shape) - len(first.shape)]
+    volume = np.concatenate([_bands(page) for page in pages], axis=1)
+    sample = Sample(volume, shown=volume[:-1] if _has_alpha(first) else None)
+    stacked = series.shape[: len(series.shape) - len(first.shape)]
     if math.prod(stacked) != len(pages) or (len(stacked) < 2 and series.axes[0] != "C"):
         return sample
     axes = series.axes[: len(stacked)].replace("QQ", "CZ")  # an array, saved as it was

@@ -41,7 +41,7 @@ def augment(
         shift_share: More `shift`, as a share of a signal's length or of the shorter side.
         gain: All values are multiplied by a factor between 1 − gain and 1 + gain.
         noise: The standard deviation of Gaussian noise that is added to each value. After gain
-            and noise, images and volumes are clipped to 0..1; signals never are.
+            and noise, images and volumes that lay in 0..1 are clipped to it; signals never are.
         generator: A CPU generator, so that one seed gives the same draws on every device.
 
     Examples:
@@ -68,6 +68,7 @@ def augment(
         return images
 
     each = (len(images), 1, *(1,) * dims)
+    given = images
     if flip:
         mirrored = torch.rand(each, generator=generator, device="cpu") < 0.5
         images = torch.where(to_device(mirrored, images.device), images.flip(-1), images)
@@ -88,7 +89,10 @@ def augment(
     if noise:
         draws = torch.randn(images.shape, generator=generator, device="cpu")
         images = images + noise * to_device(draws.to(images.dtype), images.device)
-    return images.clamp(0, 1) if dims != 1 and (gain or noise) else images
+    if dims == 1 or not (gain or noise):
+        return images
+    low, high = given.flatten(1).aminmax(dim=1)
+    return torch.where(((low >= 0) & (high <= 1)).view(each), images.clamp(0, 1), images)
 
 
 def _uniform(generator: torch.Generator, *shape: int) -> torch.Tensor:

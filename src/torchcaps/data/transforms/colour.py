@@ -6,11 +6,49 @@ import numpy as np
 from PIL import Image
 
 from torchcaps.data.sample import Sample
-from torchcaps.data.transforms.intensity import as_bytes
+from torchcaps.data.transforms.intensity import as_bytes, reach
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
 
 _TINT = 8  # levels by which lossy formats may colour a grey picture
+_FURTHER_BANDS = "further pages, or a band that is marked as transparency, are not used as channels"
+
+
+@dataclass(frozen=True)
+class AsShown:
+    """Takes what a viewer shows of a file, for a model that was trained on no more than that.
+
+    Attributes:
+        count: The model's channels.
+        oriented: Whether its DICOM volumes were turned by their positions.
+    """
+
+    count: int
+    oriented: bool
+
+    def apply(self, sample: Sample) -> Sample:
+        if sample.shown is None:
+            return sample
+        is_turned = len(sample.shown) == len(sample.values)
+        is_whole = self.oriented if is_turned else len(sample.values) == self.count
+        return sample if is_whole else as_shown(sample)
+
+
+def as_shown(sample: Sample) -> Sample:
+    """A sample with what a viewer shows for its values."""
+    if sample.shown is None:
+        return sample
+    if has_further_bands(sample):
+        sample = sample.with_caveat(_FURTHER_BANDS)
+    return replace(sample, values=sample.shown, shown=None)
+
+
+def has_further_bands(sample: Sample) -> bool:
+    """Whether it holds more than a viewer shows. Transparency that hides nothing is not more."""
+    if sample.shown is None or len(sample.shown) == len(sample.values):
+        return False
+    last = sample.values[-1]
+    return bool((last != (np.iinfo(last.dtype).max if last.dtype.kind in "iu" else 1)).any())
 
 
 @dataclass(frozen=True)
@@ -69,16 +107,16 @@ def has_colour(pixels: np.ndarray) -> bool:
     return len(pixels) > 1 and bool((pixels.max(axis=0) - pixels.min(axis=0)).max() > _TINT)
 
 
-def opaque(pixels: np.ndarray) -> np.ndarray:
-    """[C,H,W] of 8 or 16 bits without its last band, if that is transparency.
+def opaque(pixels: np.ndarray, white: int = 65535) -> np.ndarray:
+    """[C,H,W] of bytes, or of words up to `white`, without its last band, if that is transparency.
 
     A light drawing is put on black and a dark one on white, so that neither vanishes.
     """
     if len(pixels) not in (2, 4):
         return pixels
     if pixels.dtype != np.uint8:
-        colours, alpha = pixels[:-1], pixels[-1] / 65535
-        level = 0 if (colours.mean(axis=0) * alpha).sum() > 32767 * alpha.sum() else 65535
+        colours, alpha = pixels[:-1], pixels[-1] / white
+        level = 0 if (colours.mean(axis=0) * alpha).sum() > white // 2 * alpha.sum() else white
         return np.rint(colours * alpha + level * (1 - alpha)).astype(np.uint16)
     image = Image.fromarray(pixels.transpose(1, 2, 0)).convert("RGBA")
     grey = np.asarray(image.convert("L"), np.uint16)
@@ -91,4 +129,4 @@ def _luma(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
     red, green, blue = pixels
-    return (0.299 * red + 0.587 * green + 0.114 * blue).clip(0, 1)[None]
+    return (0.299 * red + 0.587 * green + 0.114 * blue).clip(*reach(pixels))[None]

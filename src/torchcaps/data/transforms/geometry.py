@@ -5,6 +5,7 @@ These steps come last, and what a file said of time and space does not hold for 
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +13,15 @@ from PIL import Image
 
 from torchcaps.data.sample import UNIT, Sample, Shape
 from torchcaps.data.transforms.content import border, framed_ink
-from torchcaps.data.transforms.intensity import as_bytes, as_unit, rescale
+from torchcaps.data.transforms.intensity import as_bytes, as_unit, reach, rescale
 
 _DEFAULT_LENGTH = 8192
 DEFAULT_SIDE = 224
 _DEFAULT_VOXELS = 48**3
+_MOST_VALUES = 2**22  # of a volume with a spacing: 161³, which trains in about 2 GB
+_TRIMMED = 0.1  # of a volume's side, which may lie outside the field of view without a word
+
+Millimetres = tuple[float, ...]  # along depth, height and width
 
 
 def default_size(sizes: Counter[Shape], fit: str) -> Shape:
@@ -32,6 +37,32 @@ def default_size(sizes: Counter[Shape], fit: str) -> Shape:
     while math.prod(min(side, longest) for side in size) > _DEFAULT_VOXELS:
         longest -= 1
     return tuple(min(side, longest) for side in size)
+
+
+def plan_grid(
+    scans: Sequence[tuple[Shape, Millimetres]],
+    size: Shape | None,
+    spacing: Millimetres | None,
+    fit: str,
+) -> tuple[Shape, Millimetres]:
+    """The size and the field of view for scans of these shapes and spacings.
+
+    What is not given is chosen so that every scan fits in whole, at the median spacing if the
+    memory allows.
+    """
+    shapes, spacings = map(np.array, zip(*scans, strict=True))
+    extent = (shapes[:, 1:] * spacings).max(axis=0)
+    step = np.array(spacing or np.quantile(spacings, 0.5, axis=0, method="lower"))
+    if size and not spacing:
+        zooms = extent / step / size
+        step *= {"pad": zooms.max(), "crop": zooms.min()}.get(fit, zooms)
+    elif not spacing:
+        finest = step.min()  # The finest axes give way first, so few slices all stay.
+        while shapes[0, 0] * np.rint(extent / step).clip(1).prod() > _MOST_VALUES:
+            finest *= 1.01
+            step = step.clip(finest)
+    size = size or tuple(max(1, round(side)) for side in extent / step)
+    return size, tuple((step * size).tolist())
 
 
 def _resized(sample: Sample, values: np.ndarray) -> Sample:
@@ -85,13 +116,42 @@ class FrameInk:
 
 @dataclass(frozen=True)
 class ResizeVolume:
-    """`crop` and `pad` keep the proportions in voxels. The result is bytes if they hold it."""
+    """Resamples to one spacing, and centres in the field of view. The result may be bytes.
+
+    Where either has no `spacing`, `crop` and `pad` keep the proportions in voxels.
+    """
 
     size: Shape
     fit: str
+    spacing: Millimetres | None = None
 
     def apply(self, sample: Sample) -> Sample:
-        volume = sample.values
+        if self.spacing and sample.spacing:
+            zooms = np.divide(sample.spacing, self.spacing)
+            volume = self._zoomed(sample.values, zooms)
+            kept = np.min(self.size / (zooms * sample.values.shape[1:]))
+            if kept < 1 - _TRIMMED and self.fit != "crop":
+                field = "×".join(f"{side:.3g}" for side in np.multiply(self.size, self.spacing))
+                sample = sample.with_caveat(f"only the central {field} mm are seen")
+        else:
+            volume = self._fitted(sample.values)
+        if any(spare := np.subtract(self.size, volume.shape[1:]).tolist()):
+            margins = [(each // 2, each - each // 2) for each in spare]
+            volume = np.stack([np.pad(c, margins, constant_values=c.min()) for c in volume])
+        return _resized(sample, rescale(volume[None], UNIT, reach(sample.values))[0])
+
+    def _zoomed(self, volume: np.ndarray, zooms: np.ndarray) -> np.ndarray:
+        for axis, (side, zoom) in enumerate(zip(self.size, zooms, strict=True), 1):
+            present = volume.shape[axis]
+            length = max(1, round(present * zoom))
+            margin = (present - side / zoom) / 2 if length > side else 0
+            if margin and length == present:  # whole voxels are cut off, so that none is blurred
+                volume = volume.take(np.arange(side) + (present - side) // 2, axis)
+            else:
+                volume = _resampled(volume, axis, min(length, side), margin)
+        return volume
+
+    def _fitted(self, volume: np.ndarray) -> np.ndarray:
         zooms = np.divide(self.size, volume.shape[1:])
         for axis, side in enumerate(self.size, 1):
             present = volume.shape[axis]
@@ -100,10 +160,7 @@ class ResizeVolume:
             else:
                 margin = max(0, present - side / zooms.max()) / 2 if self.fit == "crop" else 0
                 volume = _resampled(volume, axis, side, margin)
-        if any(spare := np.subtract(self.size, volume.shape[1:]).tolist()):
-            margins = [(each // 2, each - each // 2) for each in spare]
-            volume = np.stack([np.pad(c, margins, constant_values=c.min()) for c in volume])
-        return _resized(sample, rescale(volume[None], UNIT)[0])
+        return volume
 
 
 @dataclass(frozen=True)
@@ -147,7 +204,7 @@ def _resize(plane: np.ndarray, height: int, width: int, fit: str) -> np.ndarray:
     # Pillow widens the filter when it shrinks, so thin strokes are averaged and not dropped.
     resized = np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR, box))
     if resized.dtype != np.uint8:
-        resized = resized.clip(0, 1)
+        resized = resized.clip(*reach(plane))
     if fit != "pad":
         return resized
     canvas = np.full((height, width), np.median(border(plane)), plane.dtype)

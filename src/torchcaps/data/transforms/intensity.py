@@ -1,11 +1,12 @@
 """Which values are black and white, or a signal's zero and one.
 
-After these steps an image is bytes, or float32 in 0..1; a volume or a signal is float32.
+After these steps an image is bytes, or float32 with black at 0 and white at 1; a volume or a
+signal is float32.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,8 +16,57 @@ from torchcaps.errors import TorchcapsError
 
 _USUAL = (UNIT, BYTE, WORD)
 _OVERSHOOT = 0.1  # cubic resampling leaves floats a little outside their range
-_HOUNSFIELD: Range = (-1000.0, 1000.0)  # air to dense bone
+HOUNSFIELD: Range = (-1000.0, 1000.0)  # air to dense bone
+_METAL = 2.04  # 3071 HU, where most scanners end
 _KNEE = 0.75  # where a scan's 99.5th percentile lands
+_FAR = 16  # spans beyond a scale, from where bytes are a likelier reading than fractions
+_UNLIKE = 20  # times by which the ranges of volumes differ if they have no unit in common
+_SAMPLED = 100_000  # values that tell the bulk of an input
+
+
+class Spread(NamedTuple):
+    """The extremes of some values, and those of their bulk: without outliers and padding."""
+
+    low: float
+    high: float
+    bulk_low: float
+    bulk_high: float
+    is_ct: bool
+
+    @classmethod
+    def of(cls, values: np.ndarray, where: object) -> Self:
+        low, high = extremes(values, where)
+        some = values.flat[:: values.size // _SAMPLED | 1].astype(np.float64)
+        inner = some[some > low]
+        bulk = np.quantile(inner, [0.005, 0.995], method="nearest") if inner.size else (low, high)
+        # CT has air at -1000, and little below it but a fill outside the scanner's circle.
+        is_ct = low < -800 and (inner < -1200).sum() < 0.02 * some.size and bulk[1] < 4000
+        return cls(low, high, float(bulk[0]), float(bulk[1]), bool(is_ct))
+
+
+def shared_range(spreads: Sequence[Spread], *, are_bytes: bool) -> Range:
+    """The one scale for training inputs with these values."""
+    if 2 * sum(each.is_ct for each in spreads) > len(spreads):
+        return HOUNSFIELD
+    lows, highs, _, bulk_highs, _ = np.transpose(spreads)
+    # A stray value in one input must not dim all the others, and is kept above white.
+    usual = max(np.quantile(highs, 0.9, method="lower"), bulk_highs.max())
+    highs = highs[highs - lows.min() <= 4 * (usual - lows.min())]
+    seen = float(lows.min()), float(highs.max(initial=usual))
+    scale = ScaleImage.fit(seen).pixel_range
+    is_dim = not are_bytes and scale[0] == 0 < seen[1] < scale[1] / 8
+    return (0.0, seen[1]) if is_dim else scale
+
+
+def have_unlike_ranges(spreads: Sequence[Spread]) -> bool:
+    """Whether volumes differ as only those without a unit do, and not just by a few voxels."""
+    lows, highs, _, bulk_highs, _ = np.transpose(spreads)
+    for spans in highs - lows, bulk_highs - lows:
+        spans = np.sort(spans[spans > 0])
+        rare = len(spans) // 100
+        if not len(spans) or spans[-1 - rare] <= _UNLIKE * spans[rare]:
+            return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -29,6 +79,8 @@ class ScaleImage:
 
     pixel_range: Range
     pixel_type: str | None = None
+    extrapolate: bool = False
+    windows: bool = False
 
     @classmethod
     def fit(cls, seen: Range) -> Self:
@@ -42,14 +94,35 @@ class ScaleImage:
         return cls(next((scale for scale in scales if _within(seen, scale)), own))
 
     def apply(self, sample: Sample) -> Sample:
-        scale = sample.scale or self._own_scale(sample.values, sample.name)
-        return replace(sample, values=rescale(sample.values[None], scale)[0], scale=None)
+        if self.windows and sample.window:
+            return replace(
+                sample, values=rescale(sample.values[None], sample.window)[0], scale=None
+            )
+        scale = sample.scale or self.scale_of(sample.values, sample.name)
+        if scale == BYTE and sample.values.dtype == np.uint8:
+            return sample
+        values = rescale(sample.values[None], scale, self.bounds(scale))[0]
+        return replace(sample, values=values, scale=None)
 
-    def _own_scale(self, pixels: np.ndarray, name: str) -> Range:
+    def bounds(self, scale: Range) -> Range:
+        """What values on this scale are held to once it is 0..1."""
+        if not self.extrapolate:
+            return UNIT
+        return (0.0, _METAL) if scale == HOUNSFIELD else (-_FAR, 1 + _FAR)
+
+    def scale_of(self, pixels: np.ndarray, name: str) -> Range:
+        """That of values which state none."""
+        scales = self._scales(pixels.dtype)
+        if scales[0] == BYTE and pixels.dtype == np.uint8:
+            return BYTE
         seen = low, high = extremes(pixels, name)
-        for scale in self._scales(pixels.dtype):
+        for scale in scales:
             if self._holds(scale, seen, pixels.dtype):
                 return scale
+            if self._is_own(scale, pixels.dtype):  # A few stray values change no scale.
+                bulk = Spread.of(pixels, name)[2:4]
+                if self._holds(scale, bulk, pixels.dtype):
+                    return scale
         trained = "{:g} to {:g}".format(*self.pixel_range)
         raise TorchcapsError(
             f"{name} has pixels from {low:g} to {high:g}, but training pixels run from {trained}"
@@ -59,6 +132,12 @@ class ScaleImage:
         """The scale that `apply` takes for each of these images, if their extremes show that."""
         scale, seen = self._scales(batch.dtype)[0], (float(batch.min()), float(batch.max()))
         return scale if self._holds(scale, seen, batch.dtype) else None
+
+    def _is_own(self, scale: Range, dtype: np.dtype) -> bool:
+        """Whether values of this type surely are on this scale, as those of training were."""
+        if scale != self.pixel_range or self.pixel_type is None:
+            return False
+        return scale not in _USUAL or self.pixel_type in (pixel_type(dtype), "mixed")
 
     def _scales(self, dtype: np.dtype) -> list[Range]:
         """Those that values of this type may have, the likeliest first."""
@@ -71,18 +150,18 @@ class ScaleImage:
         if trained not in _USUAL:
             return [trained]
         if kind == "float":
-            return [trained, BYTE] if kind == self.pixel_type else [UNIT, trained, BYTE]
+            return [trained, BYTE] if self._is_own(trained, dtype) else [UNIT, trained, BYTE]
         were_fractions = (trained, self.pixel_type) == (UNIT, "float")
         return [BYTE, WORD] if were_fractions else [trained, BYTE, WORD]
 
     def _holds(self, scale: Range, seen: Range, dtype: np.dtype) -> bool:
+        if self._is_own(scale, dtype):
+            return _within(seen, scale, _FAR)
         if scale not in _USUAL:  # Other images often exceed measured extremes, but not this far.
-            span = scale[1] - scale[0]
-            return _within(seen, (scale[0] - span, scale[1] + span))
-        is_own = (scale, pixel_type(dtype)) == (self.pixel_range, self.pixel_type)
+            return _within(seen, scale, 1.3)
         # Values around zero fit into any wide scale, but are no bytes.
         is_centred = scale != UNIT and seen[0] < 0 and not _within(seen, (0.0, seen[1]))
-        return _within(seen, scale) and (is_own or not is_centred)
+        return _within(seen, scale) and not is_centred
 
 
 def pixel_type(dtype: np.dtype) -> str:
@@ -94,25 +173,20 @@ def pixel_type(dtype: np.dtype) -> str:
 class ScaleVolume:
     """Brings a volume to 0..1 by the set's scale or, where that is None, by its own."""
 
-    pixel_range: Range | None
-
-    @classmethod
-    def fit(cls, seen: Sequence[Range], are_bytes: bool) -> Self:
-        """The scale that volumes with these extremes share; None if, as in MRI, they do not."""
-        lows, highs = np.transpose(seen)
-        if lows.min() >= 0 and highs.max() <= 1:
-            return cls(UNIT)
-        if are_bytes:
-            return cls(BYTE)
-        # CT has air at -1000, and often a fill outside the scanner's circle, down to -3024.
-        return cls(_HOUNSFIELD if np.mean((lows > -4000) & (lows < -800)) > 0.5 else None)
+    shared: ScaleImage | None
 
     def apply(self, sample: Sample) -> Sample:
-        volume, scale = sample.values, sample.scale or self.pixel_range
-        if scale is None:
+        volume, shared = sample.values, self.shared
+        if shared is None:
+            if sample.scale:
+                return ScaleVolume(ScaleImage(sample.scale)).apply(sample)
             return replace(sample, values=np.stack([_by_own_scale(each) for each in volume]))
-        low, high = extremes(volume, sample.name)
-        if scale in (UNIT, BYTE):  # which stand in for each other, as in images
+        stated = sample.scale or (sample.window if shared.windows else None)
+        scale, (low, high) = stated or shared.pixel_range, extremes(volume, sample.name)
+        if shared.pixel_type:
+            if not stated and scale in _USUAL:
+                scale = shared.scale_of(volume, sample.name)
+        elif scale in (UNIT, BYTE):  # Without the type of training's, only the values can tell.
             if volume.dtype == np.uint8 and high > 1:
                 scale = BYTE
             elif volume.dtype.kind in "bf" and low >= 0 and high <= 1:
@@ -122,10 +196,13 @@ class ScaleVolume:
         unit /= scale[1] - scale[0]
         span = (high - low) / (scale[1] - scale[0])
         is_outside = low >= scale[1] or high <= scale[0] or (scale in (UNIT, BYTE) and span > 2)
-        if span and (span < 0.01 or is_outside):
+        # What is not clipped loses nothing, unless it was normalised before or is in another unit.
+        is_far = scale != HOUNSFIELD and not _within((low, high), scale, _FAR)
+        is_faint = span < (0.001 if shared.extrapolate else 0.01)
+        if span and (is_faint or (is_far if shared.extrapolate else is_outside)):
             ends = f"{scale[0]:g} to {scale[1]:g}"
             sample = sample.with_caveat(f"the intensities hardly fit the scale of {ends}")
-        return replace(sample, values=unit.clip(0, 1, out=unit), scale=None)
+        return replace(sample, values=unit.clip(*shared.bounds(scale), out=unit), scale=None)
 
 
 @dataclass(frozen=True)
@@ -173,8 +250,8 @@ class Negate:
         return replace(sample, values=-values if values.ndim == 2 else white - values)
 
 
-def _within(seen: Range, scale: Range) -> bool:
-    slack = _OVERSHOOT * (scale[1] - scale[0])
+def _within(seen: Range, scale: Range, spans: float = _OVERSHOOT) -> bool:
+    slack = spans * (scale[1] - scale[0])
     return scale[0] - slack <= seen[0] and seen[1] <= scale[1] + slack
 
 
@@ -190,12 +267,17 @@ def _by_own_scale(channel: np.ndarray) -> np.ndarray:
     return unit
 
 
-def rescale(batch: np.ndarray, scale: Range) -> np.ndarray:
-    """Bytes if they hold every image of the batch exactly, else float32 in 0..1."""
+def reach(values: np.ndarray) -> Range:
+    """0..1, widened to hold these values: what rounding errors of their averages are held to."""
+    return min(0.0, float(values.min())), max(1.0, float(values.max()))
+
+
+def rescale(batch: np.ndarray, scale: Range, bounds: Range = UNIT) -> np.ndarray:
+    """Bytes if they hold every image of the batch exactly, else float32 within the `bounds`."""
     if batch.dtype == np.uint8 and scale == BYTE:
         return batch
-    unit = ((batch.astype(np.float64) - scale[0]) / (scale[1] - scale[0])).clip(0, 1)
-    levels = np.rint(unit * 255)
+    unit = ((batch.astype(np.float64) - scale[0]) / (scale[1] - scale[0])).clip(*bounds)
+    levels = np.rint(unit * 255).clip(0, 255)
     # Bytes that were divided by 255 get their exact values back, image by image.
     exact = np.abs(unit * 255 - levels).reshape(len(batch), -1).max(axis=1) < 1e-3
     if exact.all():
@@ -215,4 +297,6 @@ def as_unit(batch: np.ndarray) -> np.ndarray:
 
 def as_bytes(pixels: np.ndarray) -> np.ndarray:
     """Stored pixels, rounded to 256 levels."""
-    return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
+    if pixels.dtype == np.uint8:
+        return pixels
+    return np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
