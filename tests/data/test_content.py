@@ -98,3 +98,11 @@ def test_pictures_that_need_it_are_noticed(model):
     assert not any(preprocess.looks_off_centre(preprocess(image)) for image in digits(300)[0])
     assert not preprocess.looks_off_centre(preprocess(noise(1, 28, 28)[0]))
     assert not replace(preprocess, background=None).looks_off_centre(preprocess(drawn(0)))
+
+
+def test_a_blood_smear_is_not_taken_for_ink():
+    stained = np.full((28, 28, 3), 230, np.uint8)
+    stained[4:9, 4:9] = 120, 60, 170
+    for shape, is_ink in ((1, 28, 28), True), ((3, 28, 28), False), ((1, 120, 120), False):
+        preprocess = Preprocessing(shape, background="light")
+        assert preprocess.looks_off_centre(preprocess(stained)) == is_ink

@@ -31,7 +31,7 @@ WRITERS = {
     "read_tiff_stack": (".tif", lambda path, values: tifffile.imwrite(path, values[0])),
     "read_dicom": (
         ".dcm",
-        lambda path, values: write_dicom(path, values[0], BitsStored=8, HighBit=7),
+        lambda path, values: write_dicom(path, values[0], BitsStored=8),
     ),
     "read_nifti": (".nii.gz", lambda path, values: write_nifti(path, values[0], "LPI")),
     "read_npy": (".npy", np.save),

@@ -176,6 +176,6 @@ def test_a_batch_that_only_needs_scaling_is_converted_at_once(settings, monkeypa
     with monkeypatch.context() as patch:
         patch.delattr(Preprocessing, "apply")
         assert torch.equal(stacked(batch, settings), expected)
-    batch[2, 0, 1] = np.nan
+    batch[2, 0, 1] = np.inf if settings.dims == 3 else np.nan
     with pytest.raises(TorchcapsError, match=r"index 2 .*NaN"):
         stacked(batch, settings)

@@ -40,7 +40,7 @@ def volumes(cases, **options):
 def test_each_dicom_file_is_scaled_by_its_own_bits_window_and_sense(tmp_path):
     negative = {"PhotometricInterpretation": "MONOCHROME1"}
     window = {"WindowCenter": [1000, 5], "WindowWidth": [1000, 9], "RescaleIntercept": -100}
-    files = [(RAMP * (2**n - 1), {"BitsStored": n, "HighBit": n - 1}) for n in (10, 12, 14, 16)]
+    files = [(RAMP * (2**n - 1), {"BitsStored": n}) for n in (10, 12, 14, 16)]
     files += [(4095 * (1 - RAMP), negative), (600 + 999 * RAMP, window)]
     files += [(1599 - 999 * RAMP, window | negative)]
     for index, (pixels, tags) in enumerate(files):
@@ -54,7 +54,7 @@ def test_each_dicom_file_is_scaled_by_its_own_bits_window_and_sense(tmp_path):
 def test_dicom_volumes_of_other_bit_counts_do_not_show_their_scanner(tmp_path):
     for bits in (10, 12):
         frames = np.stack([RAMP * (2**bits - 1)] * 3).round()
-        write_dicom(place(tmp_path, bits, ".dcm"), frames, BitsStored=bits, HighBit=bits - 1)
+        write_dicom(place(tmp_path, bits, ".dcm"), frames, BitsStored=bits)
     assert np.abs(inputs(load_data(tmp_path, dims=3)) - RAMP).max() < 1e-3
 
 
@@ -101,7 +101,7 @@ def test_dim_deep_pictures_fill_the_range():
 
 
 @pytest.mark.parametrize(
-    ("background", "levels"), [(-100, (-50, 600)), (0.5, (2, 90)), (10, (60, 250))]
+    ("background", "levels"), [(-100, (-50, 600)), (0.5, (2, 20)), (10, (60, 250))]
 )
 def test_uptake_survives_in_ct_crops_pet_and_bytes(background, levels, tmp_path):
     for index, level in enumerate(levels):

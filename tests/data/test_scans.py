@@ -231,7 +231,7 @@ def test_a_sound_file_is_never_called_damaged(tmp_path):
     for label in "ab":
         path = write_dicom(tmp_path / label / "a.dcm", VOLUME[0])
     compress(path, pydicom.uid.MPEG4HP41, [b"video"])
-    with pytest.raises(UnsupportedError, match="MPEG.*without compression"):
+    with pytest.raises(UnsupportedError, match=r"MPEG.*without compression"):
         load_data(tmp_path, skip_damaged=True)
     for ending in ("wav", "mat"):
         (path := tmp_path / f"a.{ending}").write_bytes(bytes(range(256)))

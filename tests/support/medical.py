@@ -9,7 +9,7 @@ def write_dicom(path, pixels, **tags):
     """Grey pixels [H,W] or frames [D,H,W], in 12 bits of 16."""
     dataset = pydicom.Dataset()
     dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(pixels.astype(np.uint16), "MONOCHROME2", 12)
+    dataset.set_pixel_data(pixels.astype(np.uint16), "MONOCHROME2", tags.get("BitsStored", 12))
     dataset.update(tags)
     path.parent.mkdir(parents=True, exist_ok=True)
     dataset.save_as(path, enforce_file_format=True)

@@ -20,6 +20,7 @@ from torchcaps.messages import NOUNS
 from torchcaps.settings import Count, Positive, checked
 
 _VERSION = 1
+_DRAWING_SIDE = 64
 _ONLY_WITH_DIMS = {
     **dict.fromkeys(("mean", "deviation", "channel_names"), (1,)),
     "background": (2,),
@@ -192,7 +193,11 @@ class Preprocessing:
         """Whether a converted image has small or off-centre ink, which `fit="content"` mends."""
         if self.background is None or self.fit == "content":
             return False
-        return is_off_centre(as_array(image, "the image").mean(axis=-3))
+        pixels = as_array(image, "the image")
+        # `content` makes a small grey drawing, so it is no advice for cells or photographs.
+        if max(self.shape) > _DRAWING_SIDE or colour.has_colour(intensity.as_bytes(pixels)):
+            return False
+        return is_off_centre(pixels.mean(axis=-3))
 
     def looks_inverted(self, image: torch.Tensor) -> bool:
         """Whether a converted image is dark on light for a light-on-dark model, or the reverse."""

@@ -52,6 +52,10 @@ class Sample:
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
 
+    def bare(self, values: np.ndarray) -> "Sample":
+        """The same case with other values, for which what its file stated does not hold."""
+        return Sample(values, name=self.name, notes=self.notes, caveats=self.caveats)
+
     def with_caveat(self, caveat: str) -> Self:
         return replace(self, caveats=(*self.caveats, caveat))
 

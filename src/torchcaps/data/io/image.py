@@ -88,7 +88,8 @@ def _deep_planes(image: Any, data: bytes) -> np.ndarray:
     import imagecodecs  # slow to import
 
     if image.format != "PPM":
-        return _planes(imagecodecs.imread(data, codec=image.format.casefold()))
+        decode = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
+        return _planes(decode(data))
     decoder, _, start, _ = image.tile[0]
     count = 3 * image.height * image.width
     if decoder == "ppm_plain":

@@ -1,7 +1,6 @@
 """Python objects as samples, and a picture file as a Pillow image."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,8 @@ def as_sample(given: Any, name: str, request: Request) -> Sample:
             return read_file(Path(os.fsdecode(file)), request)  # Pillow would drop bits or a band
         limits.check_values(name, (given.height, given.width), 2)
         with reading(name):
-            sample = replace(from_pillow(given), name=name)
-        return replace(sample, values=axes.checked(sample.values, name, 2))
+            sample = from_pillow(given)
+        return Sample(axes.checked(sample.values, name, 2), name=name, scale=sample.scale)
     if isinstance(given, os.PathLike):
         return read_file(Path(given), request)
     array, dims = axes.as_array(given, name), request.dims

@@ -65,10 +65,6 @@ def plan_grid(
     return size, tuple((step * size).tolist())
 
 
-def _resized(sample: Sample, values: np.ndarray) -> Sample:
-    return Sample(values, name=sample.name, notes=sample.notes, caveats=sample.caveats)
-
-
 @dataclass(frozen=True)
 class ResizeSignal:
     """`crop` and `pad`, which keep the sampling rate."""
@@ -80,11 +76,11 @@ class ResizeSignal:
         signal, length = sample.values, self.length
         spare = signal.shape[1] - length
         if spare < 0:
-            return _resized(sample, np.pad(signal, ((0, 0), (0, -spare))))
+            return sample.bare(np.pad(signal, ((0, 0), (0, -spare))))
         if spare and self.fit == "pad":
             sample = sample.with_caveat(f"recordings of more than {length:,} samples are cut short")
         start = spare // 2 if self.fit == "crop" else 0
-        return _resized(sample, signal[:, start : start + length])
+        return sample.bare(signal[:, start : start + length])
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,7 @@ class ResizeImage:
         if pixels.shape[1:] != (height, width):
             pixels = np.stack([_resize(plane, height, width, self.fit) for plane in pixels])
         is_grey = len(pixels) < self.shape[0]
-        return _resized(sample, np.broadcast_to(pixels, self.shape) if is_grey else pixels)
+        return sample.bare(np.broadcast_to(pixels, self.shape) if is_grey else pixels)
 
 
 @dataclass(frozen=True)
@@ -111,7 +107,7 @@ class FrameInk:
 
     def apply(self, sample: Sample) -> Sample:
         ink = as_bytes(framed_ink(as_unit(sample.values), *self.shape[1:]))
-        return _resized(sample, np.broadcast_to(255 - ink if self.on_white else ink, self.shape))
+        return sample.bare(np.broadcast_to(255 - ink if self.on_white else ink, self.shape))
 
 
 @dataclass(frozen=True)
@@ -138,17 +134,17 @@ class ResizeVolume:
         if any(spare := np.subtract(self.size, volume.shape[1:]).tolist()):
             margins = [(each // 2, each - each // 2) for each in spare]
             volume = np.stack([np.pad(c, margins, constant_values=c.min()) for c in volume])
-        return _resized(sample, rescale(volume[None], UNIT, reach(sample.values))[0])
+        return sample.bare(rescale(volume[None], UNIT, reach(sample.values))[0])
 
     def _zoomed(self, volume: np.ndarray, zooms: np.ndarray) -> np.ndarray:
         for axis, (side, zoom) in enumerate(zip(self.size, zooms, strict=True), 1):
             present = volume.shape[axis]
-            length = max(1, round(present * zoom))
-            margin = (present - side / zoom) / 2 if length > side else 0
-            if margin and length == present:  # whole voxels are cut off, so that none is blurred
+            length = max(1, int(present * zoom + 0.05))  # headers round their spacings
+            if length != present:
+                kept = min(length, side)
+                volume = _resampled(volume, axis, kept, max(0, present - kept / zoom) / 2)
+            elif length > side:  # whole voxels are cut off, so that none is blurred
                 volume = volume.take(np.arange(side) + (present - side) // 2, axis)
-            else:
-                volume = _resampled(volume, axis, min(length, side), margin)
         return volume
 
     def _fitted(self, volume: np.ndarray) -> np.ndarray:
@@ -173,7 +169,7 @@ class ResizeLinearly:
         values = sample.values
         for axis, side in enumerate(self.size, 1):
             values = _resampled(values, axis, side)
-        return _resized(sample, values)
+        return sample.bare(values)
 
 
 def _resampled(values: np.ndarray, axis: int, size: int, margin: float = 0) -> np.ndarray:

@@ -95,14 +95,11 @@ class ScaleImage:
 
     def apply(self, sample: Sample) -> Sample:
         if self.windows and sample.window:
-            return replace(
-                sample, values=rescale(sample.values[None], sample.window)[0], scale=None
-            )
+            return sample.bare(rescale(sample.values[None], sample.window)[0])
         scale = sample.scale or self.scale_of(sample.values, sample.name)
         if scale == BYTE and sample.values.dtype == np.uint8:
             return sample
-        values = rescale(sample.values[None], scale, self.bounds(scale))[0]
-        return replace(sample, values=values, scale=None)
+        return sample.bare(rescale(sample.values[None], scale, self.bounds(scale))[0])
 
     def bounds(self, scale: Range) -> Range:
         """What values on this scale are held to once it is 0..1."""
