@@ -16,7 +16,7 @@ import numpy as np
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=128)
+    parser.add_argument("--side", type=int, default=161, help="161 is the largest default size")
     parser.add_argument("--volumes", type=int, default=36)
     parser.add_argument("--model", default="capsule-head")
     given = parser.parse_args()

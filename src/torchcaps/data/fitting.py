@@ -148,14 +148,13 @@ class Survey:
             if sample.spacing:
                 self._scans.append((sample.values.shape, sample.spacing))
         [(modality, _)] = modalities.most_common(1)
-        scale = shared_range(self.ranges, are_bytes=set(self._types) == {"uint8"})
+        are_bytes = set(self._types) == {"uint8"}
+        scale = shared_range(self.ranges, are_bytes=are_bytes)
         settings = self._scaling(HOUNSFIELD if modality == "CT" else scale) | {"oriented": True}
         scale = settings["pixel_range"]
-        has_unit = self._request.pixel_range or scale == HOUNSFIELD or modality == "PT"
+        has_unit = bool(self._request.pixel_range) or scale == HOUNSFIELD or modality == "PT"
         settings["windows"] = not has_unit and len(windows) > 1 and None not in windows
-        is_shared = (
-            has_unit or settings["windows"] or set(self._types) == {"uint8"} or scale == UNIT
-        )
+        is_shared = has_unit or settings["windows"] or are_bytes or scale == UNIT
 
         if self._request.intensity:
             reason = "as asked" if self._request.intensity == "case" else None

@@ -38,9 +38,8 @@ def as_shown(sample: Sample) -> Sample:
     """A sample with what a viewer shows for its values."""
     if sample.shown is None:
         return sample
-    if has_further_bands(sample):
-        sample = sample.with_caveat(_FURTHER_BANDS)
-    return replace(sample, values=sample.shown, shown=None)
+    shown = replace(sample, values=sample.shown, shown=None)
+    return shown.with_caveat(_FURTHER_BANDS) if has_further_bands(sample) else shown
 
 
 def has_further_bands(sample: Sample) -> bool:
