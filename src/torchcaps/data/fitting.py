@@ -150,11 +150,11 @@ class Survey:
         [(modality, _)] = modalities.most_common(1)
         are_bytes = set(self._types) == {"uint8"}
         scale = shared_range(self.ranges, are_bytes=are_bytes)
-        settings = self._scaling(HOUNSFIELD if modality == "CT" else scale) | {"oriented": True}
+        settings = self._scaling(HOUNSFIELD if modality == "CT" else scale)
         scale = settings["pixel_range"]
         has_unit = bool(self._request.pixel_range) or scale == HOUNSFIELD or modality == "PT"
-        settings["windows"] = not has_unit and len(windows) > 1 and None not in windows
-        is_shared = has_unit or settings["windows"] or are_bytes or scale == UNIT
+        by_bits = not has_unit and len(windows) > 1 and None not in windows
+        is_shared = has_unit or by_bits or are_bytes or scale == UNIT
 
         if self._request.intensity:
             reason = "as asked" if self._request.intensity == "case" else None
@@ -170,12 +170,12 @@ class Survey:
                 "them one scale."
             )
             return {"per_scan": True, "oriented": True}
-        what = "the range of each file's bits" if settings["windows"] else _span(scale)
+        what = "the range of each file's bits" if by_bits else _span(scale)
         self.notes.append(
             f"The volumes share one scale: {'as in CT, ' * (scale == HOUNSFIELD)}{what} becomes "
             "0..1; pixel_range sets a window, and --intensity case scales each on its own."
         )
-        return settings
+        return settings | {"windows": by_bits, "oriented": True}
 
     def _of_images(self) -> dict[str, Any]:
         inputs, asked = self._manifest.inputs, self._request.pixel_range
