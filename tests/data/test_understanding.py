@@ -44,8 +44,8 @@ def test_a_table_of_ids_beside_folders(tmp_path):
         "metadata.csv: images from 'image_id', labels from 'dx'.",
         "metadata.csv: columns not used: 'age'.",
     )
-    data = only_warning("'part_1', 'part_2' are read.*'metadata.csv'.*label_column", tmp_path)
-    assert data.summary == ("Images, labelled by the names of their folders.",)
+    with pytest.raises(TorchcapsError, match=r"metadata\.csv: give label_column, such as 'dx'"):
+        load_data(tmp_path)
     with pytest.raises(TorchcapsError, match="no single column 'dz'; it has 'image_id'"):
         load_data(tmp_path, label_column="dz")
 

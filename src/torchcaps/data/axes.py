@@ -142,7 +142,9 @@ def is_batch(shape: Shape, model: Shape) -> bool:
         return len(shape) > len(model) or (is_flat and list(shape) != size)
     if len(size) != 2:
         return channels == 1 and shape[-1] > 1
+    if (channels, *shape) == (1, 3, *size):  # as any other number of such planes is
+        return True
     if channels in (shape[0], shape[-1]) or (shape[-1] <= 4 and list(shape[1:]) != size):
         return False
-    # A grey model also takes a colour picture, and a colour model a grey or a transparent one.
+    # Three planes may be a colour picture; a colour model takes a grey or a transparent one too.
     return shape[0] not in ((3,) if channels == 1 else (1, 2, 4))

@@ -1,14 +1,17 @@
-"""Files that cannot be read: all named at once, or left out."""
+"""Cases that cannot be used: files that cannot be read, and labels that are missing."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
+import numpy as np
+
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.io.formats import UnreadableError
+from torchcaps.data.labels import missing_marks
 from torchcaps.data.manifest import Manifest, Manifests, Stack
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import warn
+from torchcaps.messages import format_list, warn
 from torchcaps.progress import ProgressBar
 
 _MAX_LISTED = 2000  # characters
@@ -57,6 +60,28 @@ def without_damaged(manifests: Manifests, decoder: Decoder) -> Manifests:
         causes += own
     report(causes, decoder.request.noun, skips=True)
     return sound
+
+
+def without_unlabelled(manifests: Manifests, classes: Sequence[str]) -> Manifests:
+    """The manifests without the cases that are labelled like `N/A`, unless that is a class."""
+    names = {name for each in manifests.values() if each.labels for name in each.labels.names}
+    marks, kept = missing_marks({*names, *classes}) - {*classes}, dict(manifests)
+    for split, each in manifests.items() if marks else ():
+        assert each.labels is not None
+        values, is_mark = each.labels.values, np.isin(each.labels.names, list(marks))
+        lacking = values[:, is_mark].any(axis=1) if each.labels.several else is_mark[values]
+        if not lacking.any():
+            continue
+        own = format_list([name for name in each.labels.names if name in marks])
+        cause = f"{each.where(int(lacking.argmax()))}: {own} is no label"
+        if not lacking.all():
+            kept[split] = each.subset(np.flatnonzero(~lacking).tolist())
+        elif split != "train" and len(kept) > 1:
+            del kept[split]
+        else:
+            raise TorchcapsError(f"{cause}, and there is no other")
+        warn(f"{cause}; such cases are left out ({lacking.sum():,}). If it is a class, rename it")
+    return kept
 
 
 @contextmanager

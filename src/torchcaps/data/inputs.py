@@ -26,7 +26,6 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice, printable
 
 _ARRAYS = (".npy", ".npz")
-_AMBIGUOUS = "three planes are read as one colour image; pass three images as a list"
 
 
 class Item(NamedTuple):
@@ -84,7 +83,8 @@ class Inputs:
             labelled=False,
             **reading,
         )
-        self._sources: Iterable[Any] = _expanded(sources, preprocessing.dims)
+        self._sources: Iterable[Any] = _expanded(sources, self._request)
+        self._are_several = isinstance(sources, list | tuple) or hasattr(sources, "__next__")
         self.total = 0
         if not hasattr(sources, "__next__"):
             self._sources = list(self._sources)
@@ -136,7 +136,14 @@ class Inputs:
         return len(source) if self._is_batch(source) else 1
 
     def _is_batch(self, source: Any) -> bool:
-        return isinstance(source, np.ndarray) and axes.is_batch(source.shape, self._settings.shape)
+        if not isinstance(source, np.ndarray) or (self._are_several and self._may_be_rgb(source)):
+            return False
+        return axes.is_batch(source.shape, self._settings.shape)
+
+    def _may_be_rgb(self, given: Any) -> bool:
+        """Whether a grey model is given three planes."""
+        shape, is_grey = getattr(given, "shape", ()), self._settings.shape[0] == 1
+        return is_grey and self._request.dims == 2 and len(shape) == 3 and shape[0] == 3 < shape[2]
 
     def _manifests(self, source: Any, name: str) -> list[Manifest]:
         """The inputs in one source, without labels. Several in an array or a table are a stack."""
@@ -160,23 +167,25 @@ class Inputs:
         return Manifest(title=str(array), inputs=array.stack(), name=lambda i: key + index_name(i))
 
     def _of_one(self, given: Any, name: str) -> Manifest:
-        request, (channels, *size) = self._request, self._settings.shape
+        if self._may_be_rgb(given):
+            raise TorchcapsError(
+                f"{name}: the shape {given.shape} could be one colour image or three grey ones; "
+                "pass one as x[None], or three as x[:, None]"
+            )
+        request = self._request
         if request.dims == 2 and request.channels_last is not None:
             request = replace(request, channels_last=None)  # training's says nothing of a picture's
-        sample = as_sample(given, name, request)
-        if (request.dims, channels) == (2, 1) and getattr(given, "shape", None) == (3, *size):
-            sample = sample.with_caveat(_AMBIGUOUS)
-        return Manifest(title=name, inputs=[sample])
+        return Manifest(title=name, inputs=[as_sample(given, name, request)])
 
 
-def _expanded(sources: Any, dims: int) -> Iterator[Any]:
+def _expanded(sources: Any, request: Request) -> Iterator[Any]:
     """Each file, array or picture, from one of them, a folder, a list or an iterator."""
     is_list = isinstance(sources, list | tuple)
     if is_list and sources and isinstance(sources[0], int | float | np.number):
         is_list = False  # an array written out
     for source in sources if is_list or hasattr(sources, "__next__") else [sources]:
         if isinstance(source, str | os.PathLike):
-            yield from find_inputs(source, dims)
+            yield from find_inputs(source, request.dims, request.pattern)
         else:
             is_array = hasattr(source, "shape") or isinstance(source, list | tuple)
             yield axes.as_array(source, "the input") if is_array else source

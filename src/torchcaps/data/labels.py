@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -16,6 +16,7 @@ from torchcaps.messages import format_list, warn
 from torchcaps.tasks import Task
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
+_NO_LABEL = re.compile(r"(?i:#?n/a|n\.a\.?|<na>|unlabell?ed)|nan|NaN|NULL|null|NA|\?")
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,22 @@ def clean_name(name: object) -> str:
     return unicodedata.normalize("NFC", str(name)).strip()
 
 
-def _loose(name: str) -> str | Decimal:
-    return Decimal(name) if is_number(name) else unicodedata.normalize("NFKC", name).casefold()
+def spelling_key(name: str) -> str:
+    """What `Sea_lion` and `sea lion.` have in common, or `07` and `7.0`."""
+    if is_number(name):
+        number = Decimal(name)
+        return str(int(number)) if number == int(number) else name
+    folded = unicodedata.normalize("NFKC", name.rstrip(".,") or name).casefold()
+    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=\w)", " ", folded)
+
+
+def missing_marks(names: Collection[str]) -> set[str]:
+    """The names that stand for no label. Among codes like `EU`, or signs, `NA` and `?` do not."""
+    marks = set(filter(_NO_LABEL.fullmatch, names))
+    for mark, peer in ("NA", "[A-Z]{2}"), ("?", r"\W"):
+        if mark in marks and any(re.fullmatch(peer, name) for name in names if name != mark):
+            marks.remove(mark)
+    return marks
 
 
 def report_merged(spellings: Iterable[tuple[str, str]], where: object, what: str = "class") -> None:
@@ -138,9 +153,9 @@ def _name(value: object, where: str, what: str = "label") -> str:
     raise TorchcapsError(f"{where}: the {what} {str(value)!r} is neither a whole number nor a name")
 
 
-def renamed(found: Labels, names: Sequence[object]) -> Labels | None:
-    """Labels 0, 1, 2… under the given names; None if they are not positions in that list."""
-    by_position = {str(position): clean_name(name) for position, name in enumerate(names)}
+def renamed(found: Labels, names: Mapping[int, object]) -> Labels | None:
+    """Labels 0, 1, 2… under the names of these numbers; None if some have no name of their own."""
+    by_position = {str(position): clean_name(name) for position, name in names.items()}
     if len(set(by_position.values())) < len(names) or not set(found.names) <= set(by_position):
         return None
     return Labels(found.values, tuple(by_position[name] for name in found.names))
@@ -153,22 +168,38 @@ def _check_class_count(count: int, where: object) -> None:
 
 def class_list(labels: Labels, where: object) -> tuple[str, ...]:
     """The classes of a training set: numbers by value, other names in natural order."""
-    names = labels.names
-    if not names:
+    if not labels.names:
         raise TorchcapsError(f"{where} has no labels")
-    _check_class_count(len(names), where)
-    spellings = defaultdict(list)
-    for name in names:
-        spellings[_loose(name.rstrip(".,") or name)].append(name)
-    alike = [name for group in spellings.values() if len(group) > 1 for name in group]
-    if alike:
-        warn(
-            f"{where}: labels that are spelled alike are kept as separate classes: "
-            f"{format_list(alike)}"
-        )
+    _check_class_count(len(labels.names), where)
+    names = _usual_spellings(labels, where)
     if all(map(is_number, names)):
         return tuple(sorted(names, key=lambda name: (Decimal(name), name)))
     return tuple(sorted(names, key=natural_key))
+
+
+def _usual_spellings(labels: Labels, where: object) -> list[str]:
+    """Of names that are spelled alike, the commonest; all of them if letter case has a meaning."""
+    spellings = defaultdict(list)
+    for name in labels.names:
+        spellings[spelling_key(name)].append(name)
+    alike = [name for group in spellings.values() if len(group) > 1 for name in group]
+    if not alike:
+        return list(labels.names)
+    if any(sum(map(_is_letter, group)) > 1 for group in spellings.values()):
+        warn(f"{where}: labels that are spelled alike are separate classes: {format_list(alike)}")
+        return list(labels.names)
+    if all(len(name) == 2 and name.isalpha() for name in alike):  # as genotypes are
+        raise TorchcapsError(
+            f"{where}: {format_list(alike, 10)} could be spellings of one class, or several; "
+            "spell them the same, or give them names that differ in more than letter case"
+        )
+    uses = Counter((labels.values.nonzero()[1] if labels.several else labels.values).tolist())
+    merit = {name: (uses[code], -len(name), name) for code, name in enumerate(labels.names)}
+    return [max(group, key=merit.__getitem__) for group in spellings.values()]
+
+
+def _is_letter(name: str) -> bool:
+    return len(name) == 1 and name.isalpha()
 
 
 def encode(
@@ -205,10 +236,12 @@ def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
     exact = {clean_name(name): place for place, name in enumerate(classes)}
     loose = defaultdict(list)
     for name, place in exact.items():
-        loose[_loose(name)].append(place)
+        loose[spelling_key(name)].append(place)
     places, present, taken = [], set(names), []
     for name in names:
-        alike = [place for place in loose[_loose(name)] if classes[place] not in present]
+        alike = loose[spelling_key(name)]
+        if _is_letter(name) or len(alike) > 1:  # beside a, A is another class
+            alike = [place for place in alike if classes[place] not in present]
         if name not in exact and len(alike) == 1:
             taken.append(f"{name} as {classes[alike[0]]}")
         places.append(exact.get(name, alike[0] if len(alike) == 1 else -1))

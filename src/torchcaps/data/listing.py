@@ -16,6 +16,10 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
+CONTAINER_WORDS = {
+    *("image", "images", "img", "imgs", "pictures", "photos", "files", "data", "dataset", "set"),
+    *("scans", "volumes"),
+}
 _SYSTEM_FILES = {
     "__macosx",
     "__pycache__",
@@ -68,6 +72,11 @@ def is_system_file(name: str) -> bool:
     folded = name.casefold()
     is_hidden = folded.startswith((".", "~$"))
     return is_hidden or folded.endswith("zone.identifier") or folded in _SYSTEM_FILES
+
+
+def matches(path: Path, pattern: str | None) -> bool:
+    """Whether the end of a path fits a pattern such as `*.bmp` or `images/*`, in any case."""
+    return not pattern or Path(str(path).casefold()).match(pattern.casefold())
 
 
 def dead_ends(files: Iterable[Path]) -> list[Path]:

@@ -61,12 +61,34 @@ class Stack:
     def __len__(self) -> int:
         return self.count
 
+    def subset(self, rows: Sequence[int]) -> Self:
+        """Only these rows, in their stored order."""
+        kept = np.zeros(self.count, bool)
+        kept[list(rows)] = True
+
+        def chunks() -> Iterator[np.ndarray]:
+            start = 0
+            for chunk in self.chunks():
+                if (own := kept[start : start + len(chunk)]).any():
+                    yield chunk[own]
+                start += len(chunk)
+
+        # Without files, as they do not say which rows a cache holds.
+        return replace(self, count=len(rows), chunks=chunks, array=None, files=())
+
 
 class Layers(NamedTuple):
     """Generated images, each as the P objects whose clipped sum it is."""
 
     images: np.ndarray  # [B, P, C, H, W]
     classes: np.ndarray  # [B, P]
+
+
+class StatedGroups(NamedTuple):
+    """Where groups come from that no option asked for."""
+
+    origin: str
+    says_patients: bool  # unlike folders or a column `group`, which may be anything
 
 
 Drawing = Callable[[np.ndarray, int], Layers]  # from rows and a seed
@@ -81,6 +103,7 @@ class Manifest:
         inputs: Where each case lies: in a file of its own, in memory, or in a row of a `Stack`.
         labels: Each case's; None when predicting.
         groups: The name of each case's group, such as its patient, if the source has groups.
+        stated_groups: Set if the groups are yet to be judged, since they may be no patients.
         name: A case's short name, such as its file's or its row's.
         place: Where a case is listed, if the title and its name do not say.
         missing: For each case that is listed but had to be left out, why.
@@ -93,6 +116,7 @@ class Manifest:
     inputs: Sequence[Path | Sample] | Stack
     labels: Labels | None = None
     groups: np.ndarray | None = None
+    stated_groups: StatedGroups | None = None
     name: Callable[[int], str] = index_name
     place: Callable[[int], str] | None = None
     missing: Sequence[str] = ()
@@ -122,11 +146,11 @@ class Manifest:
         return self.place(index) if self.place else f"{self.title}, {self.name(index)}"
 
     def subset(self, rows: Sequence[int]) -> Self:
-        """Only these cases, of inputs that are not stacked."""
-        assert not isinstance(self.inputs, Stack)
+        """Only these cases, whose rows rise."""
+        inputs = self.inputs
         return replace(
             self,
-            inputs=[self.inputs[row] for row in rows],
+            inputs=inputs.subset(rows) if isinstance(inputs, Stack) else [inputs[r] for r in rows],
             labels=self.labels and self.labels.subset(rows),
             groups=None if self.groups is None else self.groups[list(rows)],
             name=lambda index: self.name(rows[index]),

@@ -123,7 +123,7 @@ def test_numbers_are_one_label_however_they_are_written(load):
 def test_labels_that_may_be_missing_are_pointed_out(load):
     with pytest.warns(TorchcapsWarning, match="row 5: 'unsure'"):
         load(text_of([*PIXELS, ["unsure", *PIXELS[1][1:]]]))
-    with pytest.warns(TorchcapsWarning, match=r"spelled alike.*'x\.'"):
+    with pytest.warns(TorchcapsWarning, match=r"x\. as x"):
         load("a.png,x\nb.png,x.")
     with pytest.warns(TorchcapsWarning, match="row 2: 'NA'"):
         load("a.png,x\nb.png,NA")

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torchcaps.data.io.formats import dims_advice, has_input_suffix, is_input_file
-from torchcaps.data.listing import Listing
+from torchcaps.data.listing import Listing, matches
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import NOUNS, format_list, reading, warn
+from torchcaps.messages import NOUNS, format_list, notice, printable, reading, warn
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -22,14 +22,28 @@ def inputs_under(listing: Listing, dims: int, left_out: list[Path]) -> list[Path
     return inputs
 
 
+def matching(files: list[Path], pattern: str | None, where: object) -> list[Path]:
+    """The files that the option `pattern` chooses, which must be some."""
+    chosen = [file for file in files if matches(file, pattern)]
+    if files and not chosen:
+        raise TorchcapsError(
+            f"{where}: the pattern {pattern!r} fits none of "
+            f"{format_list([file.name for file in files])}; --pattern '*' takes all"
+        )
+    if len(chosen) < len(files):
+        counts = f"{len(chosen):,} of {len(files):,} files"
+        notice("%s", printable(f"In {where}, the pattern {pattern!r} fits {counts}."))
+    return chosen
+
+
 def warn_left_out(left_out: list[Path], dims: int) -> None:
     if left_out:
         names = format_list(left_out)
         warn(f"left out, as they are hidden, broken links or not {NOUNS[dims]}s: {names}")
 
 
-def find_inputs(paths: Paths, dims: int) -> list[Path]:
-    """`find_images` for any number of axes."""
+def find_inputs(paths: Paths, dims: int, pattern: str | None = None) -> list[Path]:
+    """`find_images` for any number of axes. The `pattern` chooses among a folder's files."""
     found: list[Path] = []
     left_out: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
@@ -41,7 +55,7 @@ def find_inputs(paths: Paths, dims: int) -> list[Path]:
         if not inputs:
             advice = dims_advice(left_out, dims)
             raise TorchcapsError(f"{path} has no {NOUNS[dims]}s in it{advice}")
-        found += inputs
+        found += inputs if listing.is_file else matching(inputs, pattern, path)
     warn_left_out(left_out, dims)
     return found
 

@@ -21,7 +21,7 @@ _SUFFIXES = [text + gz for text in (".csv", ".tsv", ".tab", ".txt") for gz in ("
 _WAY_ON = "name the columns of samples with --channels, or pass over a title with --skip-rows"
 _CLOCK_WORDS = {"time", "times", "timestamp", "timestamps", "date", "datetime", "elapsed"}
 _COUNTER = re.compile(r"[nst]|ms|t(m?s|sec)|sec(ond)?s?|(sample|frame|step)s?(no|index|number)?")
-_ABOUT = re.compile(r"(subject|patient|participant|user|trial|session|record(ing)?)(id|no)?|digit")
+_ABOUT = re.compile(r"(user|trial|session|record(ing)?)(id|no)?|digit")
 _UNIT = re.compile(r"[(\[].+[)\]]|[kmuµμn]?([VAsgm]|Hz|Pa)(/.+)?|°.*|%|(?i:volts?|sec(onds?)?)")
 _SECONDS = {
     "t?(s|secs?|seconds?)": 1,
@@ -62,7 +62,7 @@ class Recording(table.Table):
             column
             for column in _numeric_columns([rows[first], *late])
             if not table.LABEL_HEADING.fullmatch(heading := simplified(self.name(column)))
-            if not _ABOUT.fullmatch(heading)
+            if not _ABOUT.fullmatch(heading) and not table.patient_headings([heading])
         ]
 
     def _read_headings(self, above: list[list[str]]) -> list[str]:
@@ -173,6 +173,8 @@ def read_recording(path: Path, request: Request) -> Sample:
     note = f"Recordings: channels from the columns {file.names(channels)}"
     note += f", from row {file.first} on" if file.first > 2 else ""
     units = tuple(file.units[column] for column in channels)
+    first = file.fitted(next(row for row in file.head if row[0] == file.first))[1]
+    patient = next((first[c].strip() for c in table.patient_headings(file.headings)), None)
     return Sample(
         values,
         # Times are rounded in print, so further digits would tell equal rates apart.
@@ -181,6 +183,7 @@ def read_recording(path: Path, request: Request) -> Sample:
         else None,
         channel_names=tuple(simplified(file.headings[c]) for c in channels if file.headings),
         units=units if any(units) else (),
+        patient=patient or None,
         notes=(f"{note}; not used: {file.names(unused)}." if unused else f"{note}.",),
         caveats=("the times are uneven, but the samples are taken one after another",)
         if is_uneven

@@ -26,6 +26,12 @@ Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cel
 HEAD_ROWS = 200
 INDEX_HEADING = re.compile(r"|id|index|idx|row|no|unnamed\d+")
 LABEL_HEADING = re.compile(r"(labels?|class(es)?|categor(y|ies)|targets?|tags?)(names?|ids?)?")
+_ID = "(ids?|uids?|no|nr|num|numbers?|names?|codes?|keys?|identifiers?|idx|index)"
+_PATIENT_HEADINGS = (  # the widest group first; a bare `person` may be a class
+    rf"(id)?(patient|subject|subj|participant)s?|.*(patient|subject|participant){_ID}|pid|mrn",
+    rf"(pat|pt|sub|subj|person|individual|speaker|writer|user|donor|animal|mouse){_ID}",
+    rf"(case|study|lesion|slide|group){_ID}(?<!name)",
+)
 _SEPARATORS = "\t;|,"  # on a tie the rarer wins: commas also turn up in numbers and in names
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # A table is no prose, so its looks must not count: the first encoding that decodes it all wins.
@@ -39,6 +45,13 @@ _FEW_CELLS = 2**12  # for fewer, a call of pandas takes longer than NumPy's slow
 def simplified(heading: str) -> str:
     """A heading without letter case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", clean_name(heading).casefold())
+
+
+def patient_headings(headings: Iterable[str]) -> list[int]:
+    """The places of the headings that stand for patients or the like, the likeliest first."""
+    texts = [(place, simplified(text)) for place, text in enumerate(headings)]
+    patterns = map(re.compile, _PATIENT_HEADINGS)
+    return [place for pattern in patterns for place, text in texts if pattern.fullmatch(text)]
 
 
 def _plain(text: str) -> str:

@@ -1,21 +1,19 @@
 """Whether the folders in a folder are splits or classes."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchcaps.data.io.formats import has_input_suffix
 from torchcaps.data.labels import clean_name
-from torchcaps.data.listing import Listing, split_mentioned, split_named, words
+from torchcaps.data.listing import CONTAINER_WORDS, Listing, split_mentioned, split_named, words
 from torchcaps.data.request import Request
 from torchcaps.data.sources import idx, npz, tables
 from torchcaps.messages import format_list, warn
 
+_NO_CLASS = {"unlabeled", "unlabelled", "eval", "evaluation", "holdout", "pred", "predict"}
 # Words that name a container or a further split, and hardly a class.
-_GENERIC = {
-    *("image", "images", "img", "imgs", "pictures", "photos", "files", "data", "dataset", "set"),
-    *("unknown", "unlabeled", "unlabelled", "extra", "dev", "eval", "evaluation", "holdout"),
-    *("pred", "predict", "prediction"),
-}
+_GENERIC = {*CONTAINER_WORDS, *_NO_CLASS, "unknown", "extra", "dev", "prediction"}
 
 
 def _named_like_splits(listing: Listing) -> list[Listing]:
@@ -25,6 +23,25 @@ def _named_like_splits(listing: Listing) -> list[Listing]:
 def labelled_splits(listing: Listing, request: Request) -> list[Listing]:
     """The folders that mention a split, and hold more than unlabelled inputs."""
     return [folder for folder in _named_like_splits(listing) if not is_flat(folder, request)]
+
+
+def splits_among_classes(folders: Sequence[Listing], request: Request) -> list[Listing]:
+    """Folders such as `test` beside two or more classes. A `train` alone may be a vehicle."""
+    splits: dict[Listing, str] = {}
+    for folder in folders:
+        own = [
+            word
+            for word in words(re.sub("[0-9]+$", "", folder.name))
+            if word not in CONTAINER_WORDS
+        ]
+        is_split = len(own) == 1 and (split_named(own[0]) or own[0] in _NO_CLASS)
+        if is_split and clean_name(folder.name) not in (request.class_names or ()):
+            splits[folder] = own[0]
+    classes = [folder.name.casefold() for folder in folders if folder not in splits]
+    if any("valid" in name for name in classes):  # valid, invalid and expired
+        splits = {folder: word for folder, word in splits.items() if word != "valid"}
+    is_held_out = any(split_named(word) != "train" for word in splits.values())
+    return list(splits) if is_held_out and len(classes) > 1 else []
 
 
 def has_flat_classes(listing: Listing, request: Request) -> bool:
@@ -94,7 +111,8 @@ def are_classes(nested: Sequence[Listing], inner: Sequence[Listing], request: Re
         return True
     if request.group_folders:  # then a split has a level more than a class
         return any(is_flat(folder, request) for folder in nested[0].folders)
-    if is_likely := sum(not is_flat(folder, request) for folder in peers) > 1:
+    is_likely = sum(not is_flat(folder, request) for folder in peers) > 1
+    if is_likely and not splits_among_classes(inner, request):
         warn(
             f"{nested[0].parent}: {format_list(plain)} is taken for a class, like the folders "
             "beside it; if it is a split, name that folder itself"

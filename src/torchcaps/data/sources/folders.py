@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import labels
-from torchcaps.data.io.finding import inputs_under, warn_left_out
+from torchcaps.data.io.finding import inputs_under, matching, warn_left_out
 from torchcaps.data.io.formats import dims_advice, is_input_file
-from torchcaps.data.listing import Listing, split_mentioned, split_named, suffix
-from torchcaps.data.manifest import Manifest, Manifests, with_notes
+from torchcaps.data.listing import CONTAINER_WORDS, Listing, split_mentioned, split_named, suffix
+from torchcaps.data.manifest import Manifest, Manifests, StatedGroups, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources import folder_roles, idx, layouts, tables
 from torchcaps.data.sources.layouts import read_listing, read_splits, register_layout, warn_unused
+from torchcaps.data.sources.masks import Route, masks_among
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
@@ -55,8 +56,9 @@ def clear_folders(listing: Listing, request: Request) -> Manifests | None:
     splits = folder_roles.labelled_splits(listing, request)
     if splits and not folder_roles.are_classes(splits, listing.folders, request):
         others = [folder for folder in listing.folders if folder not in splits]
-        warn_unused(listing, [*_loose_data(listing, request), *others], "labelled splits")
-        return read_splits(splits, read_listing, request)
+        found, loose = _with_tables(listing, read_splits(splits, read_listing, request), request)
+        warn_unused(listing, [*loose, *others], "labelled splits")
+        return found
     has_classes = splits or folder_roles.has_flat_classes(listing, request)
     return any_folders(listing, request) if has_classes else None
 
@@ -65,6 +67,8 @@ def clear_folders(listing: Listing, request: Request) -> Manifests | None:
 def tables_of_cases(listing: Listing, request: Request) -> Manifests | None:
     """Any tables in a folder, split by their names."""
     sheets = tables.tables_among(listing.files, request)
+    if len(listing.folders) > 1 and all(tables.only_describes(path, request) for path in sheets):
+        return None  # then the folders give the labels
     return tables.read_folder(sheets, request) if sheets else None
 
 
@@ -74,19 +78,28 @@ def any_folders(listing: Listing, request: Request) -> Manifests | None:
     inner = listing.folders
     if all(split_named(folder.name) for folder in inner):
         return None
-    sheets = tables.tables_among(listing.files, request)
-    lists = [path for path in sheets if tables.lists_files(path, request)][:1]
-    if lists:
-        warn(
-            f"of {listing}, the folders {format_list([folder.name for folder in inner])} are read; "
-            f"to take the labels from {lists[0].name!r} instead, give label_column"
-        )
-    loose = [file for file in _loose_data(listing, request) if file not in lists]
-    warn_unused(listing, loose, "folders of classes")
     is_class = labels.clean_name(inner[0].name) in (request.class_names or ())
     if len(inner) == 1 and not is_class and not folder_roles.is_flat(inner[0], request):
-        return read_listing(inner[0], request)
-    return {"train": _class_folders(listing, request)}
+        found = read_listing(inner[0], request)
+    else:
+        found = {"train": _class_folders(listing, request)}
+    found, loose = _with_tables(listing, found, request)
+    warn_unused(listing, loose, "folders of classes")
+    return found
+
+
+def _with_tables(
+    listing: Listing, found: Manifests, request: Request
+) -> tuple[Manifests, list[Path]]:
+    """The folders' cases in the light of the tables beside them, and the data that is not used."""
+    loose = _loose_data(listing, request)
+    for path in tables.tables_among(listing.files, request):
+        if "submission" not in path.name.casefold() and (
+            grouped := tables.consult(path, found, request)
+        ):
+            found = grouped
+            loose.remove(path)
+    return found, loose
 
 
 def _loose_data(listing: Listing, request: Request) -> list[Path]:
@@ -105,7 +118,11 @@ def _loose_data(listing: Listing, request: Request) -> list[Path]:
 def _class_folders(root: Listing, request: Request) -> Manifest:
     """The inputs anywhere under each class's folder."""
     left_out: list[Path] = []
-    by_folder = {folder: inputs_under(folder, request.dims, left_out) for folder in root.folders}
+    splits = folder_roles.splits_among_classes(root.folders, request)
+    warn_unused(root, splits, "folders of classes")
+    by_folder = {
+        f: inputs_under(f, request.dims, left_out) for f in root.folders if f not in splits
+    }
     files = [file for inputs in by_folder.values() for file in inputs]
     empty, kind = [folder for folder, inputs in by_folder.items() if not inputs], f"{request.noun}s"
     if not files:
@@ -118,42 +135,71 @@ def _class_folders(root: Listing, request: Request) -> Manifest:
         warn(f"these folders have no {kind}, and so are not classes: {format_list(empty)}")
 
     depth = len(root.path.parts)
-    routes = [file.parts[depth:] for file in files]
+    by_route = {file.parts[depth:]: file for file in matching(files, request.pattern, root)}
+    routes = _without_masks(root, list(by_route), request)
     inner = {split_named(route[1]) for route in routes if len(route) > 2}
     if len(inner - {None}) > 1:  # reading on would train on the test images
         raise TorchcapsError(
             f"{root} has its splits inside its classes; arrange it as train/CLASS and test/CLASS"
         )
     found = labels.from_names(labels.clean_name(route[0]) for route in routes)
-    if len(found.names) < len(by_folder) - len(empty):
-        names = [labels.clean_name(folder.name) for folder in by_folder]
-        same = [f.name for f, name in zip(by_folder, names, strict=True) if names.count(name) > 1]
+    folders = dict.fromkeys(route[0] for route in routes)
+    if len(found.names) < len(folders):
+        names = list(map(labels.clean_name, folders))
+        same = [f for f, name in zip(folders, names, strict=True) if names.count(name) > 1]
         warn(f"{root}: folders that are spelled alike are read as one class: {format_list(same)}")
-    groups, notes = _groups(routes, request)
+    groups, stated = _groups(routes, request)
     return Manifest(
         title=str(root),
-        inputs=files,
+        inputs=[by_route[route] for route in routes],
         labels=found,
         groups=groups,
+        stated_groups=stated,
         name=lambda index: "/".join(routes[index]),
-        notes=(f"{kind.title()}, labelled by the names of their folders.", *notes),
-        used_options=frozenset([] if groups is None else ["group_folders"]),
+        notes=(f"{kind.title()}, labelled by the names of their folders.",),
+        used_options=frozenset([] if groups is None or stated else ["group_folders"]),
     )
 
 
+def _without_masks(root: Listing, routes: list[Route], request: Request) -> list[Route]:
+    """The routes of the inputs themselves, if classes are left without the masks."""
+    if not (masks := masks_among(routes, request.dims)):
+        return routes
+    kept = [route for route in routes if route not in masks]
+    before, after = ({labels.clean_name(route[0]) for route in each} for each in (routes, kept))
+    is_known = before <= set(request.class_names or ())
+    if is_known and after != before:  # a run's class stays, whatever its name
+        return routes
+    shown = format_list(["/".join(route) for route in routes if route in masks])
+    # With one mask directly in each folder, the folders are patients.
+    owners = sorted(labels.clean_name(route[0]) for route in masks if len(route) == 2)
+    if not is_known and (len(after) < min(len(before), 2) or owners == sorted(before)):
+        raise TorchcapsError(
+            f"{root} has {request.noun}s and their masks ({shown}), but no classes; "
+            "put them into a folder for each class, or list them with their labels in a table"
+        )
+    warn(f"of {root}, the masks are left out (rename any that is none): {shown}")
+    return kept
+
+
 def _groups(
-    routes: Sequence[tuple[str, ...]], request: Request
-) -> tuple[np.ndarray | None, list[str]]:
-    """The folders inside the classes, if they are to be groups; else a note that they could be."""
+    routes: Sequence[Route], request: Request
+) -> tuple[np.ndarray | None, StatedGroups | None]:
+    """The folders inside the classes: as asked, or as possible patients."""
     loose = ["/".join(route) for route in routes if len(route) == 2]
-    if request.group_folders and not loose:
-        return np.array([labels.clean_name(route[1]) for route in routes]), []
-    if len(loose) == len(routes):
-        return None, []
-    if request.group_folders and not request.from_run:
+    if len(loose) == len(routes) or request.group_folders is False:
+        return None, None
+    if not request.group_folders:
+        names = np.array([_own_folder(route) for route in routes])
+        return names, StatedGroups("the folders inside the classes", says_patients=False)
+    if loose and not request.from_run:
         raise TorchcapsError(
             f"these {request.noun}s are in no group's folder: {format_list(loose)}"
         )
-    is_divided = len({route[:2] for route in routes}) > len({route[0] for route in routes})
-    note = "The folders inside a class are pooled; if they are patients, set group_folders."
-    return None, [note] if is_divided else []
+    return None if loose else np.array([labels.clean_name(route[1]) for route in routes]), None
+
+
+def _own_folder(route: Route) -> str:
+    """The first folder that does not merely wrap its class, as `cat/cat` and `cat/images` do."""
+    inner = (f for f in route[1:-1] if f != route[0] and f.casefold() not in CONTAINER_WORDS)
+    return labels.clean_name(next(inner, ""))

@@ -65,7 +65,7 @@ def read_pair(images: Path, answers: Path, names: Sequence[str] = ()) -> Manifes
     return Manifest(
         title=str(images),
         inputs=Stack(shape[0], partial(_chunks, images), files=[images]),
-        labels=labels.renamed(found, names) or found,
+        labels=labels.renamed(found, dict(enumerate(names))) or found,
         notes=("Images and labels from IDX files.",),
     )
 

@@ -49,6 +49,7 @@ def read_arrays(
     """An array or a list of inputs, their labels and any groups."""
     if not hasattr(answers, "__len__") or isinstance(answers, str):
         raise TorchcapsError(f"{title}: the labels must be an array or a list, not {answers!r}")
+    _refuse_mask(title, images, answers, has_groups=groups is not None)
     if groups is not None:
         where = f"the groups of {title}"
         if isinstance(groups, list | tuple):  # as objects, or NaN among text would become a name
@@ -69,6 +70,26 @@ def read_arrays(
     )
 
 
+def _refuse_mask(title: str, images: Any, answers: Any, *, has_groups: bool) -> None:
+    """In (tokens, mask, y), the mask would pass for a column for each class, and y for groups."""
+    try:
+        shape, marks = tuple(np.shape(images[0])), as_array(answers, title)
+    except (TypeError, ValueError, LookupError, RuntimeError, TorchcapsError):
+        return  # reading them names the fault
+    if marks.ndim != 2 or marks.dtype.kind not in "buif" or marks.shape[1] not in shape:
+        return
+    if marks.shape[1] <= 4 or (marks.sum(axis=1) == 1).all():
+        return
+    steps = np.diff(marks.astype(bool).view(np.int8))
+    is_padding = (steps <= 0).all() or (steps >= 0).all()
+    if is_padding or (has_groups and shape == marks.shape[1:]):
+        raise TorchcapsError(
+            f"{title}: the second array has a value for each position of an input, like a mask; "
+            "pass (inputs, labels) or (inputs, labels, groups). If it does hold labels, give "
+            "them as lists of names"
+        )
+
+
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -87,7 +108,7 @@ def _labels(answers: Any, title: str) -> labels.Labels:
 
 
 def read_dataset(dataset: Any, title: str, request: Request) -> Manifest:
-    """A torch data set, read once; its `classes`, if it has them, name its labels."""
+    """A torch data set, read once; its `class_to_idx` or `classes` name its labels."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         found = _read_items(dataset, 0, title, request)
     else:
@@ -95,10 +116,14 @@ def read_dataset(dataset: Any, title: str, request: Request) -> Manifest:
         found = _read_items((dataset[index] for index in range(count)), count, title, request)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
-    classes = getattr(dataset, "classes", None)
-    if found.labels and isinstance(classes, list | tuple):
-        return replace(found, labels=labels.renamed(found.labels, classes) or found.labels)
-    return found
+    numbers, classes = getattr(dataset, "class_to_idx", None), getattr(dataset, "classes", None)
+    if isinstance(numbers, Mapping):  # the labels follow it, whatever the order of `classes`
+        names = {number: name for name, number in numbers.items()}
+        names = names if len(names) == len(numbers) else {}
+    else:
+        names = dict(enumerate(classes)) if isinstance(classes, list | tuple) else {}
+    assert found.labels is not None
+    return replace(found, labels=labels.renamed(found.labels, names) or found.labels)
 
 
 def _read_items(

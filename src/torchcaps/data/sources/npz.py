@@ -7,8 +7,9 @@ from pathlib import Path
 from torchcaps.data import labels
 from torchcaps.data.io.arrays import StoredArray, stored_arrays
 from torchcaps.data.io.formats import has_input_suffix
+from torchcaps.data.io.table import patient_headings
 from torchcaps.data.listing import Listing, split_mentioned, split_named, suffix, words
-from torchcaps.data.manifest import Manifest, Manifests, with_notes
+from torchcaps.data.manifest import Manifest, Manifests, StatedGroups, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources.layouts import ARRAYS, register_layout, warn_others_unused
 from torchcaps.errors import TorchcapsError
@@ -37,6 +38,11 @@ def _role(key: str) -> tuple[str | None, str]:
 
 def _best(roles: _Roles, names: Sequence[str]) -> StoredArray | None:
     return next((roles[name] for name in names if name in roles), None)
+
+
+def _groups(roles: _Roles) -> StoredArray | None:
+    names = list(roles)
+    return _best(roles, [*_GROUP_WORDS, *(names[place] for place in patient_headings(names))])
 
 
 def _by_split(arrays: Sequence[StoredArray]) -> dict[str, _Roles]:
@@ -93,9 +99,9 @@ def numpy_arrays(listing: Listing, request: Request) -> Manifests | None:
     for split, roles in by_split.items():
         images, answers = _best(roles, _IMAGE_WORDS), _best(roles, _LABEL_WORDS)
         classes = _best(roles, _CLASS_WORDS) or _best(shared, _CLASS_WORDS)
-        groups = _best(roles, _GROUP_WORDS)
+        groups = _groups(roles)
         if split == "train" and not _best(shared, _IMAGE_WORDS):
-            groups = groups or _best(shared, _GROUP_WORDS)
+            groups = groups or _groups(shared)
         if images and answers and (split or "train" not in by_split):
             found[split or "train"] = _manifest(images, answers, classes, groups, request)
             used |= {images, answers, classes, groups}
@@ -124,16 +130,24 @@ def _manifest(
     if classes is not None:
         listed = labels.from_array(classes.whole(), classes)
         names = [listed.names[code] for code in listed.values] if not listed.several else []
-        if named := labels.renamed(found, names):
+        if named := labels.renamed(found, dict(enumerate(names))):
             found = named
         elif not set(found.names) <= set(names):
             warn(f"{classes} is not used: the labels are not positions in it, counted from 0")
+    stated = None
     if groups is not None:
         try:
             group_names = labels.group_names(groups.whole(), len(stack), groups)
+            if _role(groups.key)[1] not in _GROUP_WORDS:
+                stated = StatedGroups(f"the array {groups.key!r}", says_patients=True)
         except TorchcapsError as error:  # an array of this name may mean something else
             warn(f"the {request.noun}s are read without groups: {error}")
     note = f"{request.noun.title()}s from {images}, labels from {answers.key!r}."
     return Manifest(
-        title=str(images), inputs=stack, labels=found, groups=group_names, notes=(note,)
+        title=str(images),
+        inputs=stack,
+        labels=found,
+        groups=group_names,
+        stated_groups=stated,
+        notes=(note,),
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchcaps.data.damage import without_unlabelled
 from torchcaps.data.dataset import Data
 from torchcaps.data.io.formats import has_input_suffix
 from torchcaps.data.listing import SPLITS, Listing, split_named
@@ -15,6 +16,7 @@ from torchcaps.data.manifest import Manifests, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources import builtin, generated, memory
 from torchcaps.data.sources.layouts import informed, read_listing
+from torchcaps.data.sources.patients import settle_groups
 from torchcaps.data_options import ReadingOptions
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, reading
@@ -39,9 +41,15 @@ def can_open(text: str) -> bool:
     return made is not None and can_open(made[1])
 
 
-def open_source(source: Any, request: Request, title: str = "") -> Manifests:
+def open_source(source: Any, request: Request) -> Manifests:
     """Recognise a source and list its cases, without decoding their files."""
-    title = title or f"the {describe(source)}"
+    found = _open(source, request, f"the {describe(source)}")
+    if not isinstance(source, Data):
+        found = without_unlabelled(found, request.class_names or ())
+    return settle_groups(found, request)
+
+
+def _open(source: Any, request: Request, title: str) -> Manifests:
     if isinstance(source, Data):
         return {name: memory.read_split(split, source) for name, split in source.splits.items()}
     if isinstance(source, str | os.PathLike):
@@ -104,7 +112,7 @@ def by_split_name(sources: Mapping[Any, Any]) -> dict[str, Any]:
 def _open_mapping(sources: Mapping[Any, Any], request: Request) -> Manifests:
     found: Manifests = {}
     for split, source in by_split_name(sources).items():
-        inner = open_source(source, informed(request, found), f"the {split} split")
+        inner = _open(source, informed(request, found), f"the {split} split")
         if split not in inner and len(inner) > 1:
             raise TorchcapsError(f"{describe(source)} has several splits, but no {split} split")
         found[split] = inner[split] if split in inner else next(iter(inner.values()))

@@ -13,6 +13,8 @@ from torchcaps.data.manifest import Manifests, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources.layouts import read_splits
 from torchcaps.data.sources.tables import reading
+from torchcaps.data.sources.tables.beside import consult as consult
+from torchcaps.data.sources.tables.beside import only_describes as only_describes
 from torchcaps.data.sources.tables.reading import lists_files as lists_files
 from torchcaps.data.sources.tables.reading import read_unlabelled as read_unlabelled
 from torchcaps.data.sources.tables.sheet import Sheet

@@ -17,7 +17,6 @@ from torchcaps.messages import warn
 
 _FAILED = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])|nan|NaN|<NA>")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average|mean):?", re.IGNORECASE)
-_DOUBTFUL = ("NA", "N/A", "n/a", "NULL", "null", "None")
 _MARKS = {
     **dict.fromkeys(("1", "true", "yes", "x"), True),
     **dict.fromkeys(("0", "-1", "false", "no", ""), False),
@@ -41,11 +40,11 @@ def whole(name: str) -> str:
     return digits
 
 
-def read_groups(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
-    """The name of each case's group."""
+def read_groups(cells: Sequence[str], where: Callable[[int], str], *, needed: bool) -> np.ndarray:
+    """The name of each case's group, which may be missing unless it is `needed`."""
     names = {text: whole(labels.clean_name(text)) for text in dict.fromkeys(cells)}
     for text, name in names.items():
-        if not name or _FAILED.fullmatch(name):
+        if needed and (not name or _FAILED.fullmatch(name)):
             raise TorchcapsError(f"{where(cells.index(text))} has no group")
     labels.report_merged(names.items(), f"{where(0)} and below", "group")
     return np.array([names[text] for text in cells])
@@ -92,7 +91,8 @@ def read_labels(
             raise TorchcapsError(f"{where(first_use[text])}: the label {name[:60]!r} {cause}")
         if _TOTAL.fullmatch(name) and first_use[text] == len(cells) - 1:
             raise TorchcapsError(f"{where(len(cells) - 1)} looks like a row of totals; delete it")
-        if name in _DOUBTFUL or (words == [name] and len(tidy) > 3 and uses[text] == 1):
+        is_stray = words == [name] and len(tidy) > 3 and uses[text] == 1
+        if name == "None" or (is_stray and not labels.missing_marks([name])):
             warn(f"{where(first_use[text])}: {name!r} is taken for a class, not a missing label")
 
     # A run's class, or with `multi_label=False` any list, stays as it is written.

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from torchcaps.data import labels
+from torchcaps.data.io.finding import matching
 from torchcaps.data.io.table import Row, simplified
 from torchcaps.data.listing import split_mentioned
-from torchcaps.data.manifest import Manifest
+from torchcaps.data.manifest import Manifest, StatedGroups
 from torchcaps.data.request import Request
-from torchcaps.data.sources.tables.cells import mark, read_groups, read_labels
+from torchcaps.data.sources.tables.cells import mark, read_labels, whole
 from torchcaps.data.sources.tables.locating import Locator
 from torchcaps.data.sources.tables.sheet import Sheet
 from torchcaps.errors import TorchcapsError
@@ -20,6 +21,7 @@ from torchcaps.messages import warn
 _FILE_HEADING = re.compile(
     r"(image|img|picture|photo|scan|volume|record|recording)?(file)?(name|path|id)?s?"
 )
+_PATIENT_FOLDER = re.compile(r"\b(patient|subject|sub)[-_ ]?[0-9]+(?=[/\\])", re.IGNORECASE)
 _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")
 
 
@@ -71,6 +73,9 @@ class FileList:
         listed: dict[Path, list[int]] = defaultdict(list)
         for number, path in paths.items():
             listed[path].append(number)
+        unsure = self._uncertain(rows) if self._are_classes else set()
+        chosen = matching(list(listed), request.pattern, title)
+        listed = {path: listed[path] for path in chosen if unsure.isdisjoint(listed[path])}
         if not (cases := list(listed.values())):
             return Manifest(title=title, inputs=[], labels=labels.from_names([]), missing=missing)
         if (twice := max(cases, key=len))[1:] and not request.multi_label:
@@ -94,18 +99,36 @@ class FileList:
         else:
             texts = [[rows[number][c] for number in case for c in columns] for case in cases]
             found = read_labels(texts, simplified(sheet.name(columns[0])), request, where)
-        group = sheet.group_column
+        groups, stated = None, sheet.stated()
+        if (group := sheet.group_column) is not None:
+            groups = sheet.groups([rows[case[0]][group] for case in cases], where)
+        elif any(folders := [_PATIENT_FOLDER.search(written[case[0]]) for case in cases]):
+            groups = np.array([folder[0] if folder else "" for folder in folders])
+            stated = StatedGroups("the patients' folders", says_patients=True)
         return Manifest(
             title=title,
             inputs=list(listed),
             labels=found,
-            groups=None
-            if group is None
-            else read_groups([rows[c[0]][group] for c in cases], where),
+            groups=groups,
+            stated_groups=stated,
             name=lambda index: written[cases[index][0]].strip(),
             place=where,
             missing=missing,
         )
+
+    def _uncertain(self, rows: dict[int, list[str]]) -> set[int]:
+        """The rows with CheXpert's −1. Where nothing else means no, as in CelebA, it does."""
+        columns = self.label_columns
+        texts = {cells[column] for cells in rows.values() for column in columns}
+        minus = {text for text in texts if whole(text.strip()) == "-1"}
+        if not minus or all(map(mark, texts - minus)):
+            return set()
+        found = [n for n, cells in rows.items() if any(cells[c] in minus for c in columns)]
+        cause = f"{self.sheet.where(found[0])}: -1 (uncertain) is neither yes nor no"
+        if len(found) == len(rows):
+            raise TorchcapsError(f"{cause}, and every row has one; write 0 or 1 in its place")
+        warn(f"{cause}; such rows are left out ({len(found):,}). To keep them, write 0 or 1")
+        return set(found)
 
     def _mark(self, row: int, cells: list[str], column: int) -> bool:
         if (found := mark(cells[column])) is None:

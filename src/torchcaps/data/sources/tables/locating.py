@@ -7,7 +7,8 @@ from pathlib import Path
 
 from torchcaps.data.io.formats import has_input_suffix
 from torchcaps.data.labels import clean_name
-from torchcaps.data.listing import dead_ends, is_system_file, split_mentioned
+from torchcaps.data.listing import dead_ends, is_system_file, matches, split_mentioned
+from torchcaps.data.sources.masks import masks_among
 from torchcaps.data.sources.tables.sheet import Sheet
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
@@ -31,6 +32,11 @@ class Locator:
         """Whether some input under the folder has this name, with or without its ending."""
         return any(step in self._files for step in _route(name)[-1:])
 
+    def candidates(self, name: str) -> list[Path]:
+        """The files that a name can mean."""
+        path = self._as_written(name)
+        return [path] if path else [path for path, _ in self._search(name)]
+
     def find(self, names: dict[int, str], split: str | None) -> tuple[dict[int, Path], list[str]]:
         """The file of each row of a split, and why the other rows have none."""
         paths, missing = {row: self._as_written(name) for row, name in names.items()}, []
@@ -40,16 +46,25 @@ class Locator:
             if has_own_folder:  # then another split's file of the same name is another case
                 each = [f for f in each if split in f[1]] or [f for f in each if not f[1]]
             if len(each) > 1:
+                routes = [path.relative_to(self._folder).parts for path, _ in each]
+                masks = masks_among(routes, self._sheet.request.dims)
+                each = [f for f, route in zip(each, routes, strict=True) if route not in masks]
+            if len(each) > 1:
                 choice = format_list([path for path, _ in each])
-                raise TorchcapsError(f"{self._sheet.where(row)}: {names[row]!r} could be {choice}")
+                raise TorchcapsError(
+                    f"{self._sheet.where(row)}: {names[row]!r} could be {choice}; "
+                    "choose with --pattern, as in '*.bmp' or 'FOLDER/*'"
+                )
             if each:
                 paths[row] = each[0][0]
                 continue
             place = f"the {split} folder of " if found[row] else ""
+            pattern = self._sheet.request.pattern
+            fitting = f" that fits {pattern!r}" if pattern else ""
             closed = f" ({format_list(self._closed)} cannot be entered)" if self._closed else ""
             missing.append(
                 f"{self._sheet.where(row)}: there is no {self._sheet.request.noun} "
-                f"{names[row][:200]!r} in {place}{self._folder}{closed}"
+                f"{names[row][:200]!r}{fitting} in {place}{self._folder}{closed}"
             )
         return {row: path for row, path in paths.items() if path}, missing
 
@@ -67,6 +82,7 @@ class Locator:
             (path, set(filter(None, map(split_mentioned, route[: -len(wanted)]))))
             for route, path in (self._files.get(wanted[-1], ()) if wanted else ())
             if all(a == b for a, b in zip(route[-2::-1], wanted[-2::-1], strict=False))
+            if matches(path, self._sheet.request.pattern)
         ]
 
     @cached_property

@@ -85,6 +85,9 @@ def kind_of(sheet: Sheet) -> FileList | ValueRows:
 def read_table(path: Path, request: Request, order: list[str] | None = None) -> Manifests:
     """A table's splits. `order` carries the headings of the values from one table to the next."""
     kind = kind_of(sheet := open_sheet(path, request))
+    if request.from_run and request.labelled and not kind.label_columns:
+        # The run may have learned to tell the subjects apart.
+        kind = kind_of(sheet := Sheet(path, sheet.request, finds_patients=False))
     if isinstance(kind, ValueRows):
         kind.match([] if order is None else order)
         is_bare = not request.labelled and not kind.label_columns
@@ -115,7 +118,7 @@ def read_table(path: Path, request: Request, order: list[str] | None = None) -> 
                 f"{row} has several labels, so this is multi-label data." for row in rows
             )
         found[split] = replace(
-            each, notes=notes, used_options=each.used_options | sheet.used_options()
+            each, notes=(*notes, *each.notes), used_options=each.used_options | sheet.used_options()
         )
     return found
 

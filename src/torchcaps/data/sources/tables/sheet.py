@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from torchcaps.data.io import table
 from torchcaps.data.io.formats import has_input_suffix
 from torchcaps.data.io.table import Row, as_numbers, is_missing, simplified, used_width
 from torchcaps.data.listing import split_mentioned, split_named
+from torchcaps.data.manifest import StatedGroups
 from torchcaps.data.request import Request
-from torchcaps.data.sources.tables.cells import mark
+from torchcaps.data.sources.tables.cells import mark, read_groups
 from torchcaps.errors import TorchcapsError
 
 _FER_SPLITS = {"publictest": "validation", "privatetest": "test"}  # as FER-2013 is used
@@ -43,7 +45,7 @@ def _is_axis(cells: Sequence[str]) -> bool:
 class Sheet(table.Table):
     """A table of cases. Its `sample` is the rows of data in its head, each `width` cells long."""
 
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, request: Request, *, finds_patients: bool = True) -> None:
         self.request, self.names_file = request, partial(has_input_suffix, dims=request.dims)
         super().__init__(path, request.skip_rows, self.names_file)
         start, has_headings = self._find_start([cells for _, cells in self.head])
@@ -54,6 +56,7 @@ class Sheet(table.Table):
         usual = Counter(used_width(cells) for _, cells in self._rows).most_common(1)[0][0]
         self.resize(used_width(self.head[start][1]) if has_headings else usual)
         self.set_headings(self.head[start][1] if has_headings else [])
+        self.patient_columns = table.patient_headings(self.headings if finds_patients else ())
 
     def resize(self, width: int) -> None:
         """Give the table so many columns."""
@@ -70,9 +73,8 @@ class Sheet(table.Table):
             for c, text in enumerate(self.headings)
             if table.INDEX_HEADING.fullmatch(simplified(text))
         ]
-        return sorted(
-            {*range(self.width)} - {*taken, *indices, self.split_column, self.group_column}
-        )
+        about = {self.split_column, self.group_column, *self.patient_columns}
+        return sorted({*range(self.width)} - {*taken, *indices} - about)
 
     def label_columns(self) -> list[int]:
         """The columns that the user named, or else the one whose heading means a label."""
@@ -104,8 +106,29 @@ class Sheet(table.Table):
 
     @cached_property
     def group_column(self) -> int | None:
-        """The column of groups, if the user named one."""
-        return self._given(self.request.group_column)
+        """The column of groups that the user named, or else one whose heading says so."""
+        if (given := self._given(self.request.group_column)) is not None:
+            return given
+        found, headings = list(self.patient_columns), list(map(simplified, self.headings))
+        if self.request.label_column is not None or {"label", "labels", "class"} & {*headings}:
+            found += [c for c, text in enumerate(headings) if text in ("group", "groups")]
+        taken = [self.split_column]
+        with suppress(TorchcapsError):
+            if found and self.request.label_column is not None:
+                taken += self.columns(str(self.request.label_column))
+        return next((column for column in found if column not in taken), None)
+
+    def stated(self) -> StatedGroups | None:
+        """The origin of the groups, unless there are none or the user named their column."""
+        if (column := self.group_column) is None or column == self._given(
+            self.request.group_column
+        ):
+            return None
+        return StatedGroups(f"the column {self.name(column)!r}", column in self.patient_columns)
+
+    def groups(self, cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
+        """Each case's group, from its cell in the column of groups."""
+        return read_groups(cells, where, needed=self.stated() is None)
 
     @cached_property
     def split_column(self) -> int | None:
@@ -162,7 +185,7 @@ class Sheet(table.Table):
         if self.split_column is not None:
             meaning = f" (true is {self._flagged[1]})" if self._flagged else ""
             uses.append(f"splits from {self.names([self.split_column])}{meaning}")
-        if self.group_column is not None:
+        if self.group_column is not None and not self.stated():
             uses.append(f"groups from {self.names([self.group_column])}")
         notes, used = [", ".join(uses)], {*columns, *labels, self.split_column, self.group_column}
         if unused := [c for c in range(self.width) if c not in used and self.values(c)]:

@@ -10,7 +10,7 @@ from torchcaps.data.io.table import Row, parse_numbers, simplified
 from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.request import Request
 from torchcaps.data.sources.tables import columns
-from torchcaps.data.sources.tables.cells import read_groups, read_labels
+from torchcaps.data.sources.tables.cells import read_labels
 from torchcaps.data.sources.tables.sheet import Sheet
 from torchcaps.data.spool import Spool
 from torchcaps.errors import TorchcapsError
@@ -106,6 +106,7 @@ class ValueRows:
         if request.labelled:
             heading = simplified(sheet.name(self.label_columns[0]))
             labels = read_labels([(text,) for text in texts], heading, request, where)
+        is_grouped = request.labelled and sheet.group_column is not None
         return Manifest(
             title=title,
             inputs=Stack(
@@ -115,9 +116,8 @@ class ValueRows:
                 channels_last=False if self._are_signals else None,
             ),
             labels=labels,
-            groups=read_groups(groups, where)
-            if labels and sheet.group_column is not None
-            else None,
+            groups=sheet.groups(groups, where) if is_grouped else None,
+            stated_groups=sheet.stated() if is_grouped else None,
             name=lambda index: f"row {numbers[index]}",
             place=where,
             used_options=frozenset({"channels_last"}),

@@ -1,0 +1,60 @@
+"""The groups that data states unasked: which of them can be patients, and saying so."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from torchcaps.data.io.table import is_missing, simplified
+from torchcaps.data.manifest import Manifest, Manifests, with_notes
+from torchcaps.data.request import Request
+from torchcaps.messages import format_list
+
+_PLACEHOLDERS = ("anonymous", "anonymized", "anonymised", "anon", "unknown", "")
+
+
+def settle_groups(found: Manifests, request: Request) -> Manifests:
+    """Keep and announce the stated groups, or drop them. One split alone may hold too few."""
+    stated = {split: each for split, each in found.items() if each.stated_groups}
+    if not stated:
+        return found
+    sources = [each.stated_groups for each in stated.values() if each.stated_groups]
+    origin = " and ".join(dict.fromkeys(source.origin for source in sources))
+    written = {split: _written(each) for split, each in stated.items()}
+    names = list(dict.fromkeys(name for each in written.values() for name in each if name))
+    patients = {name.casefold(): name for name in reversed(names) if not _is_placeholder(name)}
+    if any(source.says_patients for source in sources):
+        are_patients = len(patients) > 1
+    else:  # such as left and right in every class, or one folder around each class
+        are_patients = len(patients) > 2 and _divide_a_class(stated)
+    if request.groups is False or not are_patients:
+        plain = found | {split: replace(each, groups=None) for split, each in stated.items()}
+        note = f"No groups are made of {origin}, since {format_list(names)} cannot be the patients."
+        return plain if request.groups is False or not names else with_notes(plain, note)
+    grouped = dict(found)
+    for split, each in stated.items():
+        groups = [
+            patients.get(name.casefold()) or f"{split}, {each.name(index)}"  # a group of its own
+            for index, name in enumerate(written[split])
+        ]
+        grouped[split] = replace(each, groups=np.array(groups))
+    return with_notes(grouped, f"Groups are taken from {origin}; --no-groups turns that off.")
+
+
+def _written(manifest: Manifest) -> list[str]:
+    assert manifest.groups is not None
+    return list(manifest.groups.tolist())
+
+
+def _is_placeholder(name: str) -> bool:
+    return is_missing(name) or simplified(name) in _PLACEHOLDERS
+
+
+def _divide_a_class(manifests: Manifests) -> bool:
+    """Whether, within some split, a class has several groups."""
+    for each in manifests.values():
+        if each.labels is None or each.labels.several:
+            return True
+        pairs = set(zip(each.labels.values.tolist(), _written(each), strict=True))
+        if len(pairs) > len(each.labels.names):
+            return True
+    return False
