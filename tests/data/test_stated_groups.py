@@ -116,6 +116,12 @@ def test_unknown_patients_are_not_one_patient(tmp_path):
     assert groups[0] == groups[1] and len(set(groups[:6])) == 5
 
 
+def test_an_array_of_patients_with_a_gap_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "a.npz", x=IMAGES[:3], y=[0, 1, 1], patients=[1, np.nan, 2])
+    with pytest.raises(TorchcapsError, match=r"index 1.*--no-groups"):
+        load_data(tmp_path / "a.npz")
+
+
 def test_subjects_are_labels_only_if_asked_or_learned(tmp_path):
     path = file_list(tmp_path, subject=PATIENTS)
     with pytest.raises(TorchcapsError, match="label_column"):

@@ -142,7 +142,7 @@ class Inputs:
 
     def _may_be_rgb(self, given: Any) -> bool:
         """Whether a grey model is given three planes."""
-        shape, is_grey = getattr(given, "shape", ()), self._settings.shape[0] == 1
+        shape, is_grey = list(getattr(given, "shape", ())), self._settings.shape[0] == 1
         return is_grey and self._request.dims == 2 and len(shape) == 3 and shape[0] == 3 < shape[2]
 
     def _manifests(self, source: Any, name: str) -> list[Manifest]:

@@ -136,12 +136,16 @@ def _manifest(
             warn(f"{classes} is not used: the labels are not positions in it, counted from 0")
     stated = None
     if groups is not None:
+        if _role(groups.key)[1] not in _GROUP_WORDS:
+            stated = StatedGroups(f"the array {groups.key!r}", says_patients=True)
         try:
             group_names = labels.group_names(groups.whole(), len(stack), groups)
-            if _role(groups.key)[1] not in _GROUP_WORDS:
-                stated = StatedGroups(f"the array {groups.key!r}", says_patients=True)
-        except TorchcapsError as error:  # an array of this name may mean something else
+        except TorchcapsError as error:
+            if stated and groups.shape() == (len(stack),) and request.groups is not False:
+                raise TorchcapsError(f"{error}; mend it, or give --no-groups") from None
+            # An array of this name may mean something else.
             warn(f"the {request.noun}s are read without groups: {error}")
+            stated = None
     note = f"{request.noun.title()}s from {images}, labels from {answers.key!r}."
     return Manifest(
         title=str(images),

@@ -87,7 +87,8 @@ def read_labels(
     words = [name for name in tidy.values() if re.search(r"[^-0-9.,;|\s]", name)]
     for text, name in tidy.items():
         if _FAILED.fullmatch(name) or "\n" in name or "\r" in name:
-            cause = "marks a missing value" if _FAILED.fullmatch(name) else "spans several lines"
+            cause = "marks a missing value; fill it in, or delete the row"
+            cause = cause if _FAILED.fullmatch(name) else "spans several lines"
             raise TorchcapsError(f"{where(first_use[text])}: the label {name[:60]!r} {cause}")
         if _TOTAL.fullmatch(name) and first_use[text] == len(cells) - 1:
             raise TorchcapsError(f"{where(len(cells) - 1)} looks like a row of totals; delete it")
