@@ -15,6 +15,7 @@ from support.medical import write_dicom
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.data import Preprocessing, Sample, load_data
+from torchcaps.data.inputs import Inputs
 from torchcaps.data.io.dicom import is_series
 from torchcaps.data.io.formats import UnsupportedError, read_file
 from torchcaps.data.listing import Listing
@@ -247,3 +248,22 @@ def test_a_short_nifti_file_is_refused_by_its_header(ending, tmp_path):
     path.write_bytes(gzip.compress(content) if ending.endswith("gz") else content)
     with pytest.raises(TorchcapsError, match="cut short: it declares 1,149,984,000 bytes"):
         read(path)
+
+
+@pytest.mark.parametrize("table", [None, "folder,label\n{}\n", "id,label\n{}\n"])
+def test_folders_of_slices_are_cases(table, tmp_path):
+    routes = ["a/one", "a/two", "b/three"]
+    for route in routes:
+        write_series(tmp_path / "set" / route)
+    source = tmp_path / "set"
+    if table:
+        names = routes if "folder" in table else [route[2:] for route in routes]
+        rows = "\n".join(f"{name},{label}" for name, label in zip(names, "aab", strict=True))
+        (source := source / "labels.csv").write_text(table.format(rows))
+    data = load_data(source, dims=3, groups=False)
+    assert data.train.labels.tolist() == [0, 0, 1]
+    items = list(Inputs(tmp_path / "set/a", data.preprocessing))
+    assert [item.path.name for item in items] == ["one", "two"]
+    assert (items[0].values == data.train.images([0])[0]).all()
+    with pytest.raises(TorchcapsError, match=r"slices .*no labels"):
+        load_data(tmp_path / "set/a", dims=3)

@@ -146,7 +146,7 @@ def distort(
         return images * float(amount)
     if name == "noise":
         noisy = images + float(amount) * torch.randn(images.shape, generator=generator).to(images)
-        return noisy if are_signals else noisy.clamp(0, 1)
+        return noisy if are_signals else noisy.clamp(images.clamp(max=0), images.clamp(min=1))
     if name == "shift":
         turns = (start + torch.arange(len(images))) % 4
         right, down = torch.tensor([[1, 0, -1, 0], [0, 1, 0, -1]])[:, turns]

@@ -14,7 +14,7 @@ from torchcaps.data import axes, damage, limits
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.io.arrays import StoredArray
 from torchcaps.data.io.finding import find_inputs
-from torchcaps.data.io.formats import MissingExtraError
+from torchcaps.data.io.formats import UnsupportedError
 from torchcaps.data.io.objects import as_sample
 from torchcaps.data.listing import suffix
 from torchcaps.data.manifest import Manifest, Stack, index_name
@@ -103,7 +103,7 @@ class Inputs:
         seen, any_sound = 0, False
 
         def failed(error: TorchcapsError) -> None:
-            if isinstance(error, MissingExtraError) or not (path or skips):
+            if isinstance(error, UnsupportedError) or not (path or skips):
                 raise error
             causes.append(str(error))
 

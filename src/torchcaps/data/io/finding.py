@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from torchcaps.data.io.dicom import is_series
 from torchcaps.data.io.formats import dims_advice, has_input_suffix, is_input_file
 from torchcaps.data.listing import Listing, matches
 from torchcaps.errors import TorchcapsError
@@ -13,10 +14,13 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def inputs_under(listing: Listing, dims: int, left_out: list[Path]) -> list[Path]:
-    """The inputs anywhere under a folder; its other files are added to `left_out`."""
+    """The files and folders of slices anywhere under a folder; other files go to `left_out`."""
     inputs: list[Path] = []
     for folder in listing.walk():
         left_out += [path for path in folder.hidden if has_input_suffix(path.name, dims)]
+        if is_series(folder, dims):
+            inputs.append(folder.path)
+            continue
         for path in folder.files:
             (inputs if is_input_file(path, dims) else left_out).append(path)
     return inputs

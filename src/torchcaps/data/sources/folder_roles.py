@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchcaps.data.io.formats import has_input_suffix
+from torchcaps.data.io.dicom import is_series
+from torchcaps.data.io.formats import has_input_suffix, is_input_file
 from torchcaps.data.labels import clean_name
 from torchcaps.data.listing import CONTAINER_WORDS, Listing, split_mentioned, split_named, words
 from torchcaps.data.request import Request
@@ -55,7 +56,9 @@ def has_flat_classes(listing: Listing, request: Request) -> bool:
 def is_flat(folder: Listing, request: Request) -> bool:
     """Whether inputs lie directly in a folder, and nothing that could label them."""
     inner, files, split = folder.folders, folder.files, split_mentioned(folder.name)
-    if split and len(inner) == 1 and _only_wraps(folder, request):
+    if inner and is_series(inner[0], request.dims):  # each of these folders is one input
+        inner, has_inputs = [], True
+    elif split and len(inner) == 1 and _only_wraps(folder, request):
         has_inputs = is_flat(inner[0], request)
     else:
         has_inputs = any(has_input_suffix(file.name, request.dims) for file in files)
@@ -122,4 +125,4 @@ def are_classes(nested: Sequence[Listing], inner: Sequence[Listing], request: Re
 
 def _holds_inputs(folder: Listing, request: Request) -> bool:
     files = (file for each in folder.walk() for file in each.files)
-    return any(has_input_suffix(file.name, request.dims) for file in files)
+    return any(is_input_file(file, request.dims) for file in files)

@@ -137,6 +137,11 @@ def _class_folders(root: Listing, request: Request) -> Manifest:
     depth = len(root.path.parts)
     by_route = {file.parts[depth:]: file for file in matching(files, request.pattern, root)}
     routes = _without_masks(root, list(by_route), request)
+    if unlabelled := [route[0] for route in routes if len(route) == 1]:
+        raise TorchcapsError(
+            f"{root} has folders of slices ({format_list(unlabelled)}), but no labels; put them "
+            "into a folder for each class, or list them with their labels in a table"
+        )
     inner = {split_named(route[1]) for route in routes if len(route) > 2}
     if len(inner - {None}) > 1:  # reading on would train on the test images
         raise TorchcapsError(

@@ -19,7 +19,7 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 
 _FILE_HEADING = re.compile(
-    r"(image|img|picture|photo|scan|volume|record|recording)?(file)?(name|path|id)?s?"
+    r"(image|img|picture|photo|scan|volume|series|record|recording)?(file|folder|dir)?(name|path|id)?s?"
 )
 _PATIENT_FOLDER = re.compile(r"\b(patient|subject|sub)[-_ ]?[0-9]+(?=[/\\])", re.IGNORECASE)
 _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")

@@ -5,9 +5,10 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
+from torchcaps.data.io.dicom import is_series
 from torchcaps.data.io.formats import has_input_suffix
 from torchcaps.data.labels import clean_name
-from torchcaps.data.listing import dead_ends, is_system_file, matches, split_mentioned
+from torchcaps.data.listing import Listing, dead_ends, is_system_file, matches, split_mentioned
 from torchcaps.data.sources.masks import masks_among
 from torchcaps.data.sources.tables.sheet import Sheet
 from torchcaps.errors import TorchcapsError
@@ -71,9 +72,14 @@ class Locator:
     def _as_written(self, name: str) -> Path | None:
         plain = name.strip().replace("\\", "/")
         for spelling in dict.fromkeys((name, plain, f"../{plain}" if "/" in plain[1:] else name)):
-            if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113 (never raises)
+            path = self._folder / spelling
+            if os.path.isfile(path) or self._is_series(path):  # noqa: PTH113 (never raises)
                 return path
         return None
+
+    def _is_series(self, path: Path) -> bool:
+        dims = self._sheet.request.dims
+        return dims == 3 and os.path.isdir(path) and is_series(Listing(path), dims)  # noqa: PTH112
 
     def _search(self, name: str) -> list[tuple[Path, set[str]]]:
         """What a name can mean, each with the splits of the folders that the name leaves out."""
@@ -100,6 +106,9 @@ class Locator:
             inner[:] = sorted(name for name in inner if not is_system_file(name))
             folder, above = Path(place), _route(os.path.relpath(place, self._folder))
             self._closed += dead_ends(folder / name for name in names if "." not in name)
+            if above and self._is_series(folder):
+                files[above[-1]].append((above, folder))
+                continue
             for name in sorted(names):
                 if has_input_suffix(name, self._sheet.request.dims) and not is_system_file(name):
                     entry = (route := above + _route(name), folder / name)
