@@ -30,8 +30,13 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on the device. On CUDA, pinning it saves waiting for the queue to empty."""
-    if device.type == "cuda":
+    """The tensor on the device. On CUDA, pinning it saves waiting for the queue to empty.
+
+    On MPS the copy has to block, or it may read a tensor that has been freed.
+    """
+    if device.type == "cuda" and tensor.is_cpu:
+        if 0 in tensor.stride():  # Pinning copies into the same strides, which must not overlap.
+            tensor = tensor.contiguous()
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -41,6 +46,18 @@ def fork_rng(device: torch.device) -> AbstractContextManager[None]:
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
+@contextmanager
+def deterministic_convolutions() -> Iterator[None]:
+    """Keeps cuDNN to algorithms that repeat exactly, unless the caller has it time them all."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic
+    cudnn.deterministic = before or not cudnn.benchmark
+    try:
+        yield
+    finally:
+        cudnn.deterministic = before
 
 
 @contextmanager

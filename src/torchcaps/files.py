@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,8 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.messages import reading
 
 PathLike = str | os.PathLike[str]
+
+_WAITS = (0.01, 0.03, 0.1, 0.3, 1, 2, 4)  # Seconds.
 
 
 def scratch(path: Path) -> Path:
@@ -33,6 +37,16 @@ def writing(path: Path) -> Iterator[None]:
         raise TorchcapsError(f"cannot write {path}: {cause}") from error
 
 
+def move(source: Path, target: Path) -> None:
+    """`Path.replace`, which Windows refuses for as long as a virus scanner reads either file."""
+    for seconds in _WAITS if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which reaches the disk and then takes the place of `path`."""
@@ -47,7 +61,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 temporary.chmod(mode)
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            move(temporary, path)
         finally:
             shutil.rmtree(temporary.parent, ignore_errors=True)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder.

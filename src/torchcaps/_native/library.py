@@ -1,6 +1,7 @@
 """Loads the best build of the kernels that this processor runs."""
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ def _open(instruction_set: str) -> ctypes.CDLL:
 
 
 def _load() -> Kernels:
+    if sys.platform == "win32":
+        return Kernels(missing="the CPU kernels are for Linux and macOS; on Windows, WSL runs them")
     if _path("baseline") is None:
         return Kernels(
             missing="the CPU kernels were not built; reinstall torchcaps with GCC or Clang on PATH"

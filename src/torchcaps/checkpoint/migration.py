@@ -7,13 +7,15 @@ from typing import Any
 
 from torchcaps.checkpoint.model_migration import upgraded_options
 
-# The keys that recipes gained during format 1, with the values that trained as before.
+# The keys that recipes gained during or after format 1, with the values that trained as before.
 _RECIPE = {
     "minutes": None,
     "scale_rate": True,
     "centre": False,
     "validation_from": 0,
     "patience": None,
+    "length_factor": 0,
+    "batch_norm": "running",
 }
 _AUGMENTATION = dict.fromkeys(["elastic", "shift_share", "gain", "noise", "fade"], 0.0)
 

@@ -1,5 +1,6 @@
 """The floating-point type that a model's products run in."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -10,6 +11,8 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.ops.precision import has_fast_bfloat16
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# The GTX 16 series and its kin report the capability of an RTX 20, but have no tensor cores.
+_TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX|MX ?\d|\bT\d{3}")
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
@@ -17,13 +20,24 @@ def choose_precision(precision: str, device: torch.device) -> str:
     if precision == "auto":
         if has_fast_bfloat16(device):
             return "bfloat16"
-        return "float16" if device.type == "cuda" else "float32"
+        return "float16" if _has_tensor_cores(device) else "float32"
     name = _SHORT_NAMES.get(precision, precision)
     if name not in _SHORT_NAMES.values():
         raise TorchcapsError(
             f"precision: expected auto, float32, bfloat16 or float16, received {precision!r}"
         )
     return name
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Without them, float16 is reported to be slower than float32, and to give NaN."""
+    if (
+        device.type != "cuda"
+        or torch.version.hip
+        or torch.cuda.get_device_capability(device) < (7, 0)
+    ):
+        return False
+    return not _TURING_WITHOUT_TENSOR_CORES.search(torch.cuda.get_device_name(device))
 
 
 @contextmanager

@@ -24,7 +24,7 @@ _USUAL_BATCH = 128
 
 _library = torch.library.Library("torchcaps", "FRAGMENT")
 _resolve = cache(resolve_name)
-_verdicts: dict[tuple[Any, ...], str | None] = {}
+_passed: set[tuple[Any, ...]] = set()
 _faults: dict[torch.device, str] = {}
 
 
@@ -141,11 +141,8 @@ def _verdict(
     options: tuple[Any, ...],
     training: bool,
 ) -> str | None:
-    # A choice by the clock could differ from one run to the next.
-    timed = not torch.are_deterministic_algorithms_enabled()
-    layer = shape, options, training, timed
-    if (key := (device, make_trial, layer)) in _verdicts:
-        return _verdicts[key]
+    if (key := (device, make_trial, shape, options, training)) in _passed:
+        return None
     if device in _faults:
         return _faults[device]
     if 0 in amounts:
@@ -155,14 +152,13 @@ def _verdict(
     trial = make_trial(amounts, shape, options)
     # A new thread is free of the caller's no_grad, autocast, saved-tensor hooks and tracing.
     with ThreadPoolExecutor(1) as thread:
-        fault, slower = thread.submit(gpu_trial.run, trial, device, training, timed).result()
+        fault = thread.submit(gpu_trial.run, trial, device, training).result()
     if fault is not None:
         _faults[device] = fault
         warn(f"a Triton kernel failed its check on {device}, so the reference is used: {fault}")
-        return fault
-    slower = _agreed(f"torchcaps/{trial.name}/{layer}", slower)
-    _verdicts[key] = "the reference is faster at these sizes" if slower else None
-    return _verdicts[key]
+    else:
+        _passed.add(key)
+    return fault
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler: torch.compile
@@ -173,17 +169,6 @@ _verdict._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _agreed(question: str, answer: bool) -> bool:
-    """The answer of the first process in the group to give one.
-
-    A collective would hang unless every process called this layer.
-    """
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return answer
-    store = torch.distributed.distributed_c10d._get_default_store()
-    return store.compare_set(question, "", str(answer)) == b"True"
 
 
 @cache

@@ -1,7 +1,7 @@
-"""A GPU kernel's trial at one layer's sizes: is it right, and is it faster than the reference?"""
+"""A GPU kernel's trial at one layer's sizes: does it run, and is it right?"""
 
 from collections.abc import Callable, Sequence
-from time import perf_counter
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ _Routing = Callable[..., tuple[Tensor, ...]]
 _TOLERANCE, _TENSOR_CORE_TOLERANCE = 1e-5, 2e-2
 _SAMPLES = 35  # They fill one tile and start another.
 _VOTES = 2**23  # Fewer samples are compared if the reference would hold more votes.
-_ROUNDS = 5
 
 
 class Input(NamedTuple):
@@ -32,16 +31,17 @@ class Trial(NamedTuple):
     tensor_cores: bool
 
 
-def run(trial: Trial, device: torch.device, training: bool, timed: bool) -> tuple[str | None, bool]:
-    """Returns the kernel's fault, if any, and whether the reference is faster."""
+def run(trial: Trial, device: torch.device, training: bool) -> str | None:
+    """The kernel's fault, if any. Its speed has no say, as that would differ from run to run."""
     try:
         # Under activation checkpointing, the thread that runs backward passes may be our caller.
         with torch.autograd.set_multithreading_enabled(False):
             if fault := _wrong_result(trial, device, training):
-                return fault, False
-            return None, _is_slower(trial, device, training, timed)
+                return fault
+            _launch_whole_batch(trial, device, training)
+            return None
     except Exception as error:  # Triton's compiler and its driver raise many kinds.
-        return f"{type(error).__name__}: {error}", False
+        return f"{type(error).__name__}: {error}"
 
 
 def _draw(trial: Trial, device: torch.device, samples: int) -> list[Tensor]:
@@ -89,30 +89,9 @@ def _wrong_result(trial: Trial, device: torch.device, training: bool) -> str | N
     return None
 
 
-def _is_slower(trial: Trial, device: torch.device, training: bool, timed: bool) -> bool:
-    """Runs the whole batch. The two take turns, and each one's best time counts."""
-
-    def seconds(routing: _Routing, inputs: Sequence[Tensor]) -> float:
-        _wait_for(device)
-        start = perf_counter()
-        _results(routing, inputs, training, lambda out: out)
-        _wait_for(device)
-        return perf_counter() - start
-
-    try:
+def _launch_whole_batch(trial: Trial, device: torch.device, training: bool) -> None:
+    with suppress(torch.OutOfMemoryError):  # The reference stores the votes, and would need more.
         batch = _draw(trial, device, trial.inputs[0].shape[0])
-        if not timed:
-            seconds(trial.kernel, batch)  # It must still launch.
-            return False
-        rounds = [
-            (seconds(trial.kernel, batch), seconds(trial.reference, batch)) for _ in range(_ROUNDS)
-        ]
-    except torch.OutOfMemoryError:  # The reference, which stores the votes, would only need more.
-        return False
-    kernel, reference = map(min, zip(*rounds, strict=True))
-    return reference < kernel
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        _results(trial.kernel, batch, training, lambda out: out)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)

@@ -40,6 +40,10 @@ def epoch_rows(labels: Tensor, balance: float) -> Tensor:
 
 def fits_on(device: torch.device, size: int) -> bool:
     """Whether to keep `size` bytes of images there. On the CPU the split already holds them."""
+    if device.type == "mps":
+        return (
+            size <= (torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()) / 4
+        )
     return device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] / 4
 
 

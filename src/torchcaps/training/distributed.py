@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ from torchcaps.devices import choose_device
 from torchcaps.errors import TorchcapsError
 
 _Result = TypeVar("_Result")
+# One process may read data or run a callback for hours, and NCCL would wait ten minutes for it.
+# A process that dies is noticed without this: by gloo, or by torchrun.
+_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,15 @@ class Processes:
             raise TorchcapsError(outcome[1])
         return outcome[0]
 
-    def wrapped(self, model: nn.Module, may_skip_weights: bool) -> nn.Module:
+    def wrapped(self, model: nn.Module, may_skip_weights: bool, sync_buffers: bool) -> nn.Module:
         """The model, with its gradients averaged over the processes."""
         if self.world_size == 1:
             return model
-        return DistributedDataParallel(
+        wrapped = DistributedDataParallel(
             model, gradient_as_bucket_view=True, find_unused_parameters=may_skip_weights
         )
+        wrapped.broadcast_buffers = sync_buffers  # The keyword for it differs between versions.
+        return wrapped
 
     def copy_buffers(self, model: nn.Module) -> None:
         """Gives every process the first one's batch-norm statistics, which are the ones saved."""
@@ -108,7 +114,7 @@ def _initialised(device: torch.device) -> Iterator[None]:
     backend = dist.get_default_backend_for_device(device)
     if backend == "nccl" and not dist.is_nccl_available():  # As on Windows.
         backend = "gloo"
-    dist.init_process_group(backend)
+    dist.init_process_group(backend, timeout=_TIMEOUT)
     try:
         yield
     except BaseException as error:

@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torchcaps.checkpoint import read_run
+from torchcaps.checkpoint.provenance import data_record
+from torchcaps.checkpoint.shipped import run_folder
+from torchcaps.devices import deterministic_convolutions
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
+from torchcaps.training.batch_norm import freeze_statistics
 from torchcaps.training.batches import Batches
 from torchcaps.training.calibration import fit_rejection_threshold
 from torchcaps.training.callbacks import Callback
@@ -16,6 +21,7 @@ from torchcaps.training.loop import Loop
 from torchcaps.training.plan import Plan
 
 
+@deterministic_convolutions()
 def fit(
     learner: Learner,
     plan: Plan,
@@ -26,6 +32,8 @@ def fit(
     progress: bool,
 ) -> None:
     data, recipe, processes = plan.data, plan.recipe, learner.processes
+    if recipe.batch_norm == "measured" and _refines(training["init"], plan):
+        freeze_statistics(learner.model)
     if has_frozen_features(plan.model):
         learner.from_features = recipe.augmentation.is_off and not plan.train.is_generated
         if learner.from_features:
@@ -44,3 +52,16 @@ def fit(
         checkpointer.finish(training | ending, fit_threshold)
 
     loop.run(progress, finish)
+
+
+def _refines(init: str | None, plan: Plan) -> bool:
+    """Whether a run is fine-tuned on its own classes, with far fewer cases than it has seen.
+
+    Batch norm would take their mean and spread for the usual ones, and so rescale every input.
+    """
+    if init is None:
+        return False
+    run = read_run(run_folder(init))
+    record = data_record(run)
+    fewer = record is not None and 2 * len(plan.train) < record.train
+    return fewer and set(run.class_names) == set(plan.data.class_names)

@@ -13,14 +13,23 @@ _FEWEST_IMAGES = 4
 _MAX_ERROR = 0.125
 
 
-def collapse(scores: Tensor) -> str | None:
-    """How scores [N, J] show that the network has collapsed, if they do."""
+def collapse(scores: Tensor, classes: Tensor | None = None) -> str | None:
+    """How scores [N, J] show that the network has collapsed, if they do.
+
+    Scores that hardly differ are no collapse as long as they pick the true `classes` [N].
+    """
     if len(scores) < _FEWEST_IMAGES:
         return None
     if scores.mean(0).min() > 0.9:
         return "every class scores near 1 on every image"
     if scores.std(0).max() >= _LEAST_SPREAD:
         return None
+    if classes is not None:
+        right = scores.argmax(1) == classes
+        recalls = (classes.bincount(right.float()) / classes.bincount()).nanmean()
+        chance, error = _guessing(classes)
+        if recalls > chance + 2 * error:
+            return None
     if scores.max() < 0.05:
         return "every class scores near 0 on every image"
     return "the output ignores the input, as every image gets the same scores"
@@ -28,11 +37,16 @@ def collapse(scores: Tensor) -> str | None:
 
 def is_chance(balanced_accuracy: float, labels: Tensor) -> bool:
     """Whether guessing could well have reached this mean recall on these class indices."""
+    chance, error = _guessing(labels)
+    can_tell = chance < 1 and error <= _MAX_ERROR
+    return can_tell and balanced_accuracy <= chance + min(2 * error, _MAX_ERROR)
+
+
+def _guessing(labels: Tensor) -> tuple[float, float]:
+    """The mean recall of guesses at these class indices, and its standard error."""
     sizes = [size for size in labels.bincount().tolist() if size]
     chance = 1 / len(sizes)
-    error = chance * math.sqrt(sum(chance * (1 - chance) / size for size in sizes))
-    can_tell = len(sizes) > 1 and error <= _MAX_ERROR
-    return can_tell and balanced_accuracy <= chance + min(2 * error, _MAX_ERROR)
+    return chance, chance * math.sqrt(sum(chance * (1 - chance) / size for size in sizes))
 
 
 def _lower_rate(recipe: Recipe) -> str:

@@ -1,7 +1,7 @@
 """A model with its optimiser: one step of training, and all that the next step depends on."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torchcaps.checkpoint.model import load_weights
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import computing_in, without_tf32
 from torchcaps.models import Classifier, Output, capsule_loss
-from torchcaps.training import seeds
+from torchcaps.training import batch_norm, seeds
 from torchcaps.training.batches import Batch
 from torchcaps.training.distributed import Processes
 from torchcaps.training.optimization import make_optimizers, update_average
@@ -45,8 +45,18 @@ class Learner:
         self.model = model.to(processes.device).train()
         self.result = copy.deepcopy(model).requires_grad_(False) if recipe.average else model
         self.scaler = torch.amp.GradScaler(processes.device.type, enabled=precision == "float16")
-        self._wrapped = processes.wrapped(_Pass(model), model.may_skip_weights)
-        self._optimizers = make_optimizers(model, recipe, model.layer_rates())
+        self._optimizers = make_optimizers(
+            model, recipe, model.layer_rates(), scaled=self.scaler.is_enabled()
+        )
+        if recipe.batch_norm != "running":
+            groups = [group for each in self._optimizers for group in each.param_groups]
+            learning = {p for group in groups if group.get("share", 1) for p in group["params"]}
+            frozen = batch_norm.frozen_parts(model, learning)
+            for part in [model] if recipe.batch_norm == "frozen" else frozen:
+                batch_norm.freeze_statistics(part)
+        self._wrapped = processes.wrapped(
+            _Pass(model), model.may_skip_weights, _trains_with_buffers(model)
+        )
         self.from_features = False
         self._loss_keywords = asdict(recipe.loss)
 
@@ -85,6 +95,20 @@ class Learner:
         if self.recipe.average:
             average, current = self.result.state_dict(), self.model.state_dict()
             update_average(average, current, self.recipe.average, step)
+
+    def measure_statistics(self, batches: Iterable[Batch]) -> None:
+        """Fits batch norm to the weights of `result`, behind which its running means lag."""
+        norms = batch_norm.norm_layers(self.result)
+        layers = [norms[name] for name in norms if self.model.get_submodule(name).training]
+        if self.recipe.batch_norm == "running" or not layers:
+            return
+        forward = self.result.forward_head if self.from_features else self.result
+        with computing_in(self.precision, self.processes.device):
+            batch_norm.measure(self.result, layers, forward, (batch.images for batch in batches))
+        for layer in layers:
+            for statistic in layer.running_mean, layer.running_var:
+                assert statistic is not None
+                self.processes.all_reduce(statistic).div_(self.processes.world_size)
 
     def close(self) -> None:
         """Frees the wrapper for several processes, which must not outlive their group.
@@ -134,6 +158,17 @@ class Learner:
                 for key, tensor in state.items()
             }
         optimizer.load_state_dict(saved)
+
+
+def _trains_with_buffers(model: Classifier) -> bool:
+    """Whether a step may both change a buffer and read it, as with a user's codebook."""
+    apart = {model.familiarity, *batch_norm.norm_layers(model).values()}
+    return any(
+        buffer.is_floating_point()
+        for layer in model.modules()
+        if layer.training and layer not in apart
+        for buffer in layer.buffers(recurse=False)
+    )
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,14 +24,16 @@ from torchcaps.training.learner import Learner
 from torchcaps.training.optimization import learning_rate
 from torchcaps.training.validation import (
     ValidationResult,
+    effective_count,
     epochs_without_progress,
     headline,
     kept_epoch,
     validate,
 )
 
-# A fresh network's scores are all alike too; it has this many steps to change that.
-_STEPS_BEFORE_COLLAPSE = 50
+# Batch norm is measured on an eighth of an epoch's images, within these limits; at last on most.
+_FEWEST_MEASURED, _MOST_MEASURED = 128, 2048
+_TIME_BETWEEN_READS = 0.005  # As a share of a timed run.
 
 
 def steps_between_reads(device: torch.device) -> int:
@@ -58,12 +61,12 @@ class Loop:
         )
         self._recipe, self._processes = learner.recipe, learner.processes
         self._steps = (self._recipe.epochs or 0) * batches.steps_per_epoch  # 0 in a timed run.
-        self._callbacks, self._warned = callbacks, False
+        self._callbacks, self._count = callbacks, effective_count(data.validation)
         self.state = state
 
     @property
     def kept_epoch(self) -> int | None:
-        return kept_epoch(self.state.metrics, self._recipe.keep)
+        return kept_epoch(self.state.metrics, self._recipe.keep, self._count)
 
     @property
     def _epoch(self) -> int:
@@ -100,9 +103,8 @@ class Loop:
         state, steps = self.state, self._batches.steps_per_epoch
         if state.step == self._epoch * steps or self._done() >= 1:
             return True  # It was saved between the last step and validation.
-        device = self._processes.device
-        every = steps_between_reads(device)
-        sums = torch.zeros(2, device=device)
+        every = self._read_interval()
+        sums = torch.zeros(2, device=self._processes.device)
         for batch in self._batches.rest_of_epoch(state.step, self._done):
             started = time.perf_counter()
             rate = learning_rate(self._recipe, state.step, steps, state.spent)
@@ -114,6 +116,7 @@ class Loop:
             stop = due = False
             if state.step % every == 0 or state.step % steps == 0:
                 stop, due = self._read(sums, signalled())
+                every = self._read_interval()
             state.step_seconds += time.perf_counter() - started
             bar.advance(batch.total, share=state.spent)
             if stop or (due and state.step % steps):
@@ -125,6 +128,18 @@ class Loop:
             if self._done() >= 1:
                 break
         return True
+
+    def _read_interval(self) -> int:
+        """A timed run's schedule moves only at a read, so its pace so far limits their distance."""
+        most, step, spent = (
+            steps_between_reads(self._processes.device),
+            self.state.step,
+            self.state.spent,
+        )
+        if not self._recipe.minutes:
+            return most
+        paced = int(_TIME_BETWEEN_READS * step / spent) if spent else 1
+        return max(1, min(most, paced, step // 8))  # The first few steps say little of the pace.
 
     def _read(self, sums: torch.Tensor, signalled: bool) -> tuple[bool, bool]:
         """Empties the sums into the position. All processes agree on time, stopping and saving."""
@@ -148,6 +163,7 @@ class Loop:
     def _end_epoch(self, bar: ProgressBar) -> bool:
         """Validates and saves, and says whether the training is over."""
         self._check_weights()
+        self._measure_statistics()
         validation = validate(self._learner, self._data)
         if not validation.finite:
             self._diverged()
@@ -168,8 +184,18 @@ class Loop:
             self._checkpointer.save(self.state)
         line |= _timing(ended, ended.seconds + time.perf_counter() - self._clock)
         self._checkpointer.save_metrics(self.state)
-        self._warn(validation, line, last)
+        if last and self._processes.is_rank_zero:  # Until then, it may be slow to start or recover.
+            self._warn(validation, line)
         return last
+
+    def _measure_statistics(self) -> None:
+        """On the first batches of the epoch that has ended, which a resumed run draws alike."""
+        share = max(self.state.images // 8, _FEWEST_MEASURED)
+        images = _MOST_MEASURED if self._done() >= 1 else min(share, _MOST_MEASURED)
+        count = min(math.ceil(images / self._recipe.batch_size), self.state.step)
+        first = (self._epoch - 1) * self._batches.steps_per_epoch
+        batches = self._batches.rest_of_epoch(first, self._done)
+        self._learner.measure_statistics(islice(batches, count))
 
     def _stops_early(self) -> bool:
         """Calls the callbacks, and says whether one of them, or the patience, ends the run."""
@@ -227,16 +253,13 @@ class Loop:
             health.divergence(self._recipe, precision, self._epoch, self.kept_epoch)
         )
 
-    def _warn(self, validation: ValidationResult, line: Mapping[str, Any], last: bool) -> None:
-        if self._warned or not self._processes.is_rank_zero:
-            return
-        if validation.collapse and (last or line["step"] >= _STEPS_BEFORE_COLLAPSE):
+    def _warn(self, validation: ValidationResult, line: Mapping[str, Any]) -> None:
+        if validation.collapse:
             problem = f"training has collapsed in epoch {line['epoch']}: {validation.collapse}"
-        elif last and validation.at_chance:
+        elif validation.at_chance:
             problem = "training ended no better than chance on the validation images"
         else:
             return
-        self._warned = True
         warn(f"{problem} (loss {line['train_loss']:.3f}). {health.advice(self._recipe)}")
 
 

@@ -11,27 +11,36 @@ from torchcaps.settings import Amount, checked
 from torchcaps.training import muon
 from torchcaps.training.recipe import Recipe
 
-_HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
-
 
 def make_optimizers(
-    model: nn.Module, recipe: Recipe, layer_rates: Mapping[str, float] | None = None
+    model: nn.Module,
+    recipe: Recipe,
+    layer_rates: Mapping[str, float] | None = None,
+    *,
+    scaled: bool = False,
 ) -> list[torch.optim.Optimizer]:
     """The recipe's optimiser; beside Muon, also AdamW for all that is no convolution kernel.
 
-    Each group's "share" of the recipe's rate comes from `layer_rates`.
+    Each group's "share" of the recipe's rate comes from `layer_rates`. With `scaled`, a
+    `GradScaler` takes the steps.
     """
     named = [(name, tensor) for name, tensor in model.named_parameters() if tensor.requires_grad]
     kernels = muon.kernels(model) if recipe.optimizer == "muon" else []
     rates = _of_each_parameter(model, layer_rates or {})
     kernels = [(kernel, axes) for kernel, axes in kernels if rates.get(kernel, 1) == 1]
-    if not kernels:
-        return [_adaptive(named, recipe, rates)]
     taken = {kernel for kernel, _ in kernels}
-    return [
-        _adaptive([(name, tensor) for name, tensor in named if tensor not in taken], recipe, rates),
-        muon.Muon(kernels, recipe.learning_rate, recipe.beta1, recipe.weight_decay),
-    ]
+    others = [(name, tensor) for name, tensor in named if tensor not in taken]
+    fused = all(_can_fuse(p.device, scaled) and p.is_floating_point() for _, p in others)
+    adaptive = _adaptive(others, recipe, rates, fused)
+    if not kernels:
+        return [adaptive]
+    return [adaptive, muon.Muon(kernels, recipe.learning_rate, recipe.beta1, recipe.weight_decay)]
+
+
+def _can_fuse(device: torch.device, scaled: bool) -> bool:
+    if device.type == "mps":  # Its fused Adam used to ignore the scale, and step on an overflow.
+        return not scaled or torch.__version__ >= "2.13"
+    return device.type in ("cpu", "cuda", "xpu")
 
 
 def _of_each_parameter(model: nn.Module, shares: Mapping[str, float]) -> dict[nn.Parameter, float]:
@@ -50,7 +59,10 @@ def _of_each_parameter(model: nn.Module, shares: Mapping[str, float]) -> dict[nn
 
 
 def _adaptive(
-    named: Sequence[tuple[str, nn.Parameter]], recipe: Recipe, rates: Mapping[nn.Parameter, float]
+    named: Sequence[tuple[str, nn.Parameter]],
+    recipe: Recipe,
+    rates: Mapping[nn.Parameter, float],
+    fused: bool,
 ) -> torch.optim.Optimizer:
     """Weight decay spares biases and the scales of batch norm."""
     members: dict[tuple[float, float], list[nn.Parameter]] = {(recipe.weight_decay, 1.0): []}
@@ -65,7 +77,6 @@ def _adaptive(
     if recipe.optimizer == "rmsprop":
         return torch.optim.RMSprop(groups, rate, alpha=recipe.beta2, eps=recipe.epsilon)
     kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-    fused = all(p.device.type in _HAVE_FUSED_ADAM and p.is_floating_point() for _, p in named)
     return kind(groups, rate, betas=(recipe.beta1, recipe.beta2), eps=recipe.epsilon, fused=fused)
 
 

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self
 
-from torchcaps.settings import Amount, Count, CountOrZero, Positive, Share, ShareBelowOne
+from torchcaps import settings
+from torchcaps.settings import Count, CountOrZero, Share, ShareBelowOne
 
 LENGTHS = ("epochs", "minutes")
 _SMALLEST_BATCH = 16
+# Far above any use, and low enough for their products to fit in float32.
+Amount = Annotated[settings.Amount, ("at_most", 10**9)]
+Positive = Annotated[settings.Positive, ("at_most", 10**9)]
 
 
 def _yields(*, to: set[str], off: Any, only_users: bool = False) -> dict[str, Any]:
@@ -63,7 +67,7 @@ class Recipe:
     """Every key of a recipe; docs/training.md describes each.
 
     With neither `epochs` nor `minutes`, `fitted` chooses the epochs. Interrupted runs are resumed
-    from their recorded recipe, so a new key's default must leave training as it was.
+    from their recorded recipe, so the migration gives a new key the value that trains as before.
     """
 
     epochs: Count | None = field(default=None, metadata=_yields(to={"minutes"}, off=None))
@@ -71,6 +75,9 @@ class Recipe:
     target_images: Count = 1
     min_epochs: Count = 1
     max_epochs: Count | None = None
+    length_factor: CountOrZero = field(
+        default=0, metadata=_yields(to={"epochs", "minutes"}, off=0, only_users=True)
+    )
     batch_size: Count = 128
     min_steps: CountOrZero = field(default=0, metadata=_yields(to={"batch_size"}, off=0))
 
@@ -85,6 +92,7 @@ class Recipe:
     weight_decay: Amount = 0.0
     clip_norm: Amount = 0.0
     average: ShareBelowOne = 0.0
+    batch_norm: Literal["measured", "running", "frozen"] = "measured"
 
     schedule: Literal["constant", "one-cycle", "cosine", "exponential", "inverse-time"] = "constant"
     warmup: ShareBelowOne = 0.0
@@ -112,9 +120,9 @@ class Recipe:
         """The recipe with its epochs, batch size and rate chosen for epochs of `count` images."""
         if self.minutes:
             return self
-        epochs = self.epochs or max(round(self.target_images / count), self.min_epochs)
-        if self.epochs is None and self.max_epochs is not None:
-            epochs = min(epochs, self.max_epochs)
+        usual = max(round(self.target_images / count), self.min_epochs)
+        usual = min(usual, self.max_epochs or usual)
+        epochs = max(self.epochs or usual, self.length_factor * usual)
         batch = self.batch_size
         while batch // 2 >= _SMALLEST_BATCH and epochs * math.ceil(count / batch) < self.min_steps:
             batch //= 2

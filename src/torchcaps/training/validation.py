@@ -16,7 +16,7 @@ from torchcaps.training import health
 from torchcaps.training.learner import Learner
 
 _FEWEST_TO_JUDGE = 8
-_PROBE_IMAGES = 32
+_PROBE_IMAGES, _PROBE_POOL = 32, 4096
 
 
 class ValidationResult(NamedTuple):
@@ -31,25 +31,33 @@ def validate(learner: Learner, data: Data) -> ValidationResult:
     assert data.train is not None
     learner.processes.copy_buffers(learner.result)
     figures: dict[str, Any] = {}
-    scores, at_chance = torch.empty(0), False
+    labels, at_chance = torch.empty(0), False
     if data.validation is not None:
-        scores, loss = _scores(learner, data.validation)
+        (scores, loss), labels = _scores(learner, data.validation), data.validation.labels
         if not scores.isfinite().all() or not loss.isfinite():
             return ValidationResult({}, finite=False)
-        measured = data.task.metrics(scores, data.validation.labels, data.class_names)
+        measured = data.task.metrics(scores, labels, data.class_names)
         figures = {"validation_loss": loss.item()} | {
             f"validation_{name}": value
             for name, value in measured.items()
             if not isinstance(value, dict | list)
         }
         if "balanced_accuracy" in measured:
-            at_chance = health.is_chance(measured["balanced_accuracy"], data.validation.labels)
-    if len(scores) < _FEWEST_TO_JUDGE:
-        spaced = slice(None, None, max(1, len(data.train) // _PROBE_IMAGES))
-        scores, at_chance = _scores(learner, data.train.subset(spaced))[0], False
-    return ValidationResult(
-        figures, bool(scores.isfinite().all()), health.collapse(scores), at_chance
-    )
+            at_chance = health.is_chance(measured["balanced_accuracy"], labels)
+    if len(labels) < _FEWEST_TO_JUDGE or (labels == labels[0]).all():
+        probe = _probe(data.train)
+        scores, labels, at_chance = _scores(learner, probe)[0], probe.labels, False
+    collapse = health.collapse(scores, None if data.multi_label else labels)
+    return ValidationResult(figures, bool(scores.isfinite().all()), collapse, at_chance)
+
+
+def _probe(split: Split) -> Split:
+    """A few cases with varied labels: a sound network gives those of one class the same scores."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randperm(len(split), generator=generator)[:_PROBE_POOL]
+    _, kinds, sizes = split.labels[rows].unique(dim=0, return_inverse=True, return_counts=True)
+    count = min(len(rows), _PROBE_IMAGES)
+    return split.subset(rows[torch.multinomial(1 / sizes[kinds], count, generator=generator)])
 
 
 def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
@@ -68,23 +76,57 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
     return processes.all_reduce(scores).cpu(), processes.all_reduce(loss).cpu() / len(split)
 
 
-def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:
+def effective_count(split: Split | None) -> float | None:
+    """The size of a balanced split whose balanced accuracy would be as sure as this one's."""
+    if split is None or isinstance(split.task, MultiLabel):
+        return None
+    sizes = split.labels.unique(return_counts=True)[1]
+    return len(sizes) ** 2 / sizes.reciprocal().sum().item()
+
+
+def kept_epoch(
+    metrics: Sequence[Mapping[str, Any]], keep: str, count: float | None = None
+) -> int | None:
     """The epoch whose weights are kept: never a collapsed one over a sound one.
 
     Every class has the same say, so a model gains nothing by ignoring a rare one. The latest epoch
-    within one standard error of the best wins: one lucky validation image must not undo an epoch.
+    within one standard error of the best wins, or within three if its loss is lower: a few lucky
+    validation images must not undo an epoch. `count` stands in for their number.
     """
     lines = [line for line in metrics if not line["collapsed"]] or metrics
     if lines and keep == "best":
-        best = max(map(_selection_figure, lines))
-        error = math.sqrt(max(best * (1 - best), 0) / lines[0].get("validation_count", math.inf))
-        lines = [line for line in lines if _selection_figure(line) >= best - error]
+        best = max(reversed(lines), key=_selection_figure)
+        figure = _selection_figure(best)
+        error = _standard_error(figure, count or best.get("validation_count", math.inf))
+        lines = [
+            line
+            for line in lines
+            if _selection_figure(line) >= figure - error * (3 if _loss(line) < _loss(best) else 1)
+        ]
     return lines[-1]["epoch"] if lines else None
 
 
+def _standard_error(share: float, count: float) -> float:
+    """With two more right and two more wrong, after Agresti and Coull: it is not zero at 100%."""
+    share += (2 - 4 * share) / (count + 4)
+    return math.sqrt(max(share * (1 - share), 0) / (count + 4))
+
+
 def epochs_without_progress(metrics: Sequence[Mapping[str, Any]]) -> int:
-    """The epochs since the first that reached the best validation figure."""
-    return len(metrics) - max(metrics, key=_selection_figure)["epoch"]
+    """The epochs since the warm-up ended, and since the validation figure or loss was at its best.
+
+    On a small split the figure stands still for many epochs, while the loss shows the progress.
+    """
+    marks = (
+        max(metrics, key=lambda line: line["learning_rate"]),
+        max(metrics, key=_selection_figure),
+        min(metrics, key=_loss),
+    )
+    return len(metrics) - max(line["epoch"] for line in marks)
+
+
+def _loss(line: Mapping[str, Any]) -> float:
+    return line.get("validation_loss", math.inf)
 
 
 def _task(line: Mapping[str, Any]) -> Task:
