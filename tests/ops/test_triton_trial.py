@@ -1,11 +1,10 @@
-"""What "auto" makes of a kernel's trial. A stand-in takes the kernel's place, on a fake clock."""
+"""What "auto" makes of a kernel's trial. A stand-in takes the kernel's place."""
 
 import logging
 from dataclasses import dataclass, field
 
 import pytest
 import torch
-import torch.distributed as dist
 from support.gpu import pretended_gpu
 
 from torchcaps import ops
@@ -14,21 +13,17 @@ from torchcaps.ops.attention import reference
 from torchcaps.ops.dynamic import triton as dynamic
 
 ROUTE = reference.route
-TRIAL = [35, *[40] * gpu_trial._ROUNDS]  # The batches of a comparison, and then of the timing.
+TRIAL = [35, 40]  # The batches of a comparison, and then of a launch at full size.
 
 
 @dataclass
 class Card:
     warnings: list
-    kernel_seconds: float = 1
     fault: str | None = None
-    now: float = 0
     batches: list = field(default_factory=list)
 
     def forward(self, votes, weight, tensor_cores):
         self.batches.append(len(votes))
-        # Compiling makes the first call slow.
-        self.now += self.kernel_seconds + 100 * (len(self.batches) <= 2)
         if self.fault == "forward" or (self.fault == "large batch" and len(votes) == 40):
             raise RuntimeError("no C compiler")
         return tuple(out.contiguous() for out in ROUTE(votes.transpose(1, 2), weight))
@@ -42,12 +37,6 @@ class Card:
         grad_votes = grad_votes + torch.einsum("rnm,nmpd->rpnd", grad, weight)
         factor = {"wrong": 1.001, "nan": torch.nan}.get(self.fault, 1)
         return grad_votes, torch.einsum("rnm,rpnd->nmpd", grad, votes) * factor
-
-    def reference(self, votes, weight):
-        self.now += 2
-        if self.fault == "reference's memory" and len(votes) == 40:
-            raise torch.OutOfMemoryError
-        return ROUTE(votes, weight)
 
     def takes_kernel(self, batch=40, channels=3):
         """Routes a batch forward and backward, and says whether its own call was the kernel's."""
@@ -66,19 +55,12 @@ def card(monkeypatch):
     with pretended_gpu() as caught:
         card = Card(caught)
         monkeypatch.setattr(gpu, "_resolve", lambda name: getattr(card, name.split(":")[1]))
-        monkeypatch.setattr(gpu_trial, "perf_counter", lambda: card.now)
-        monkeypatch.setattr(reference, "route", card.reference)
         yield card
 
 
-@pytest.mark.parametrize(("seconds", "kernel_wins"), [(1.9, True), (2.1, False)])
-def test_the_faster_is_taken_and_kept_for_all_batches(card, seconds, kernel_wins):
-    card.kernel_seconds = seconds
-    assert card.takes_kernel() == kernel_wins
-    card.kernel_seconds = 4 - seconds
-    assert card.takes_kernel(batch=7) == kernel_wins
-    assert card.batches == TRIAL + [40, 7] * kernel_wins
-    assert card.takes_kernel(channels=5) != kernel_wins
+def test_a_kernel_that_is_right_is_taken_and_kept_for_all_batches(card):
+    assert card.takes_kernel() and card.takes_kernel(batch=7)
+    assert card.batches == [*TRIAL, 40, 7]
     assert not card.warnings
 
 
@@ -125,20 +107,7 @@ def test_a_gradient_of_zero_is_no_fault(card):
 def test_rounding_alone_fails_no_check(positions, shape):
     trial = dynamic._trial((4, positions), shape, (True, 3, False, False, True, False))
     in_float32 = trial._replace(kernel=trial.reference)
-    assert gpu_trial.run(in_float32, torch.device("cpu"), True, False) == (None, False)
-
-
-def test_a_reference_that_does_not_fit_loses(card):
-    card.fault, card.kernel_seconds = "reference's memory", 3
-    assert card.takes_kernel()
-    assert not card.warnings
-
-
-def test_deterministic_algorithms_leave_nothing_to_the_clock(card, monkeypatch):
-    card.kernel_seconds = 3
-    assert not card.takes_kernel()
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert card.takes_kernel()
+    assert gpu_trial.run(in_float32, torch.device("cpu"), True) is None
 
 
 def test_the_trial_waits_out_a_graphs_capture_and_an_empty_batch(card, monkeypatch):
@@ -150,16 +119,6 @@ def test_the_trial_waits_out_a_graphs_capture_and_an_empty_batch(card, monkeypat
     assert card.takes_kernel()
     monkeypatch.setattr(gpu, "_capturing", lambda device: True)
     assert card.takes_kernel()
-
-
-@pytest.mark.parametrize("first", [1, 3])
-def test_processes_follow_the_first_to_decide(card, monkeypatch, first):
-    store = dist.HashStore()
-    monkeypatch.setattr(dist, "is_initialized", lambda: True)
-    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
-    for card.kernel_seconds, batch in ((first, 40), (4 - first, 39)):
-        gpu._verdicts.clear()  # As in another process.
-        assert card.takes_kernel(batch) == (first == 1)
 
 
 def test_compiling_is_announced_once(card, caplog):

@@ -202,7 +202,7 @@ def pretended_gpu(*, interpreter=False):
     if not interpreter:
         pretence |= {"_broken_triton": lambda: None, "_interpreting": lambda: False}
     with (
-        mock.patch.multiple(gpu, **pretence, _verdicts={}, _faults={}),
+        mock.patch.multiple(gpu, **pretence, _passed=set(), _faults={}),
         mock.patch("torchcaps.ops.dynamic.cpu_accepts", lambda *_: False),
         mock.patch("torchcaps.ops.attention.cpu_accepts", lambda *_: False),
         warnings.catch_warnings(record=True) as caught,
@@ -236,7 +236,7 @@ def auto_with_real_kernels(op, *, interpreter=False, compiled=False):
     with (
         pretended_gpu(interpreter=interpreter) as caught,
         mock.patch.multiple(gpu, _resolve=launcher, _USUAL_BATCH=6),
-        mock.patch.multiple(gpu_trial, _ROUNDS=1, _SAMPLES=2, perf_counter=lambda: 0),
+        mock.patch.object(gpu_trial, "_SAMPLES", 2),
         torch._dynamo.config.patch(error_on_recompile=True),
     ):
         results = [route(x, weight) for x in inputs]

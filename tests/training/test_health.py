@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -72,7 +74,7 @@ def test_nan_stops_training_and_keeps_the_last_good_weights(
     step, poison, seconds, tmp_path, monkeypatch
 ):
     before_step(monkeypatch.setattr, step, poison)
-    monkeypatch.setattr(health, "collapse", lambda _: None)
+    monkeypatch.setattr(health, "collapse", lambda *_: None)
     with pytest.raises(TorchcapsError, match=r"epoch 3.*NaN.*of epoch 2, is kept.*--learning-rate"):
         train_tiny(tmp_path, epochs=4, settings={"keep": "last"}, checkpoint_seconds=seconds)
     assert read_tensors(tmp_path / "model.safetensors")[1]["epoch"] == 2
@@ -102,3 +104,30 @@ def test_an_accelerators_loss_is_read_only_now_and_then(tmp_path, monkeypatch):
     seldom = train_tiny(tmp_path / "seldom", batch_size=4).metrics
     assert steps == [8, 11, 16, 22]
     assert seldom[1]["train_loss"] == pytest.approx(each_step[1]["train_loss"])
+
+
+def test_scores_that_hardly_differ_but_are_right_are_no_collapse():
+    classes = torch.arange(40) % 2
+    scores = 0.5 + 0.002 * torch.eye(2)[classes]
+    assert health.collapse(scores, classes) is None
+    assert "ignores the input" in health.collapse(scores, classes.sort().values)
+
+
+@pytest.mark.parametrize("one_class_validates", [False, True])
+def test_cases_of_one_class_may_get_the_same_scores(one_class_validates, tmp_path):
+    labels = np.arange(64) % 2  # Every second image is the same.
+    images = np.where(labels, 200, 20).astype(np.uint8)[:, None, None].repeat(12, 1).repeat(12, 2)
+    images[:, 0, 0] = np.arange(64)
+    data, settings = {"train": (images, labels)}, {"validation": 0}
+    if one_class_validates:
+        data["validation"], settings = (images[:20:2] + 1, labels[:20:2]), {}
+    run = train_tiny(tmp_path, data=data, epochs=5, learning_rate=0.02, settings=settings)
+    assert not run.metrics[-1]["collapsed"]
+
+
+def test_a_slow_start_is_no_cause_for_a_warning(tmp_path, monkeypatch):
+    verdicts = iter(["the output ignores the input"] * 3 + [None])
+    monkeypatch.setattr(health, "collapse", lambda *_: next(verdicts))
+    with warnings.catch_warnings(action="error", category=TorchcapsWarning):
+        run = train_tiny(tmp_path, epochs=4, batch_size=2, quiet=False)
+    assert run.metrics[2]["collapsed"] and run.metrics[2]["step"] > 50

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from support.runs import assert_same_weights, before_step, interrupt, train_tiny
+from support.runs import assert_same_weights, bars, before_step, interrupt, train_tiny
 
 from torchcaps import TorchcapsError
 from torchcaps.training import batches, loop
@@ -29,7 +29,7 @@ def rates(monkeypatch):
 def test_the_schedule_and_the_fade_follow_the_clock(rates, tmp_path, monkeypatch):
     shifts = []
     monkeypatch.setattr(batches, "augment", lambda x, shift, **_: shifts.append(shift) or x)
-    settings = {"warmup": 0.25, "augmentation": {"shift": 4, "fade": 0.5}}
+    settings = {"warmup": 0.25, "augmentation": {"shift": 4, "fade": 0.5}, "batch_norm": "running"}
     run = train_tiny(tmp_path, learning_rate=0.006, settings=settings, **EIGHT_SECONDS)
     assert rates == pytest.approx([0, 0, 0.003, 0.006, 0.005, 0.004, 0.003, 0.002, 0.001])
     assert shifts == [4, 4, 4, 4, 4, 4, 3, 2, 1]
@@ -73,3 +73,25 @@ def test_the_later_length_replaces_the_earlier(tmp_path):
     assert length(mine, "cnn") == (5, None)
     with pytest.raises(TorchcapsError, match="epochs and minutes both"):
         length(mine, "cnn", epochs=4, minutes=1)
+
+
+@pytest.mark.parametrize("seconds", [20, 120])
+def test_an_accelerators_rare_reads_do_not_hold_the_schedule_back(
+    seconds, rates, tmp_path, monkeypatch
+):
+    keywords = {"epochs": None, "minutes": seconds / 60, "batch_size": 2, "data": bars(120)}
+    train_tiny(tmp_path / "cpu", **keywords)
+    expected = rates.copy()
+    rates.clear()
+    monkeypatch.setattr(loop, "steps_between_reads", lambda _: 50)
+    train_tiny(tmp_path / "accelerator", **keywords)
+    assert rates == expected
+
+
+def test_a_long_timed_run_seldom_makes_an_accelerator_wait(rates, tmp_path, monkeypatch):
+    reads, read = [], loop.Loop._read
+    monkeypatch.setattr(loop, "steps_between_reads", lambda _: 50)
+    monkeypatch.setattr(loop.Loop, "_read", lambda *given: reads.append(len(rates)) or read(*given))
+    keywords = {"epochs": None, "minutes": 600, "batch_size": 2, "data": bars(240)}
+    train_tiny(tmp_path, callbacks=[lambda _: True], **keywords)
+    assert reads[:3] == [1, 2, 3] and len([step for step in reads if step > 54]) < 10

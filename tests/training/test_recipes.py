@@ -158,6 +158,9 @@ def test_a_file_builds_on_its_base_and_overrides_win(tmp_path):
         ("epochs = true", "whole number"),
         ("learning_rate = nan", "above 0"),
         ("learning_rate = inf", "above 0"),
+        ("learning_rate = 1e300", "learning_rate: .* at most"),
+        ("min_learning_rate = 1e300", "at most"),
+        ("weight_decay = 1e300", "at most"),
         ("validation = 1", "below 1"),
         ("optimizer = 'sgd'", "one of adam, adamw, rmsprop"),
         ("loss = 3", "loss: expected a table"),
@@ -175,3 +178,13 @@ def test_the_manual_describes_every_key():
     page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     keys = [entry.name for kind in (Recipe, Augmentation, Loss) for entry in fields(kind)]
     assert [key for key in keys if f"{key}`" not in page and f"[{key}]" not in page] == []
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_long_is_longer_on_any_amount_of_data(model, dims):
+    default, long = (read_recipe(name, model, {}).resolve(dims) for name in ("default", "long"))
+    for count in (36, 1000, 5000, 60_000):
+        assert long.fitted(count).epochs >= 2 * default.fitted(count).epochs
+    assert long.fitted(60_000).epochs == long.epochs
+    assert read_recipe("long", model, {"epochs": 2}).resolve(dims).fitted(36).epochs == 2

@@ -8,8 +8,9 @@ from support.runs import MODELS, assert_same_weights, bars, train_tiny, without_
 
 from torchcaps import TorchcapsError, create_model, load
 from torchcaps.checkpoint.layout import read_tensors
+from torchcaps.data import load_data
 from torchcaps.training import evaluate, predict, train
-from torchcaps.training.validation import kept_epoch
+from torchcaps.training.validation import effective_count, epochs_without_progress, kept_epoch
 
 LEARN = {"epochs": 8, "batch_size": 8, "learning_rate": 0.02}
 
@@ -75,6 +76,40 @@ def test_the_choice_of_epoch():
     for later, kept in [(0.988, 2), (0.987, 1)]:
         close = lines((0.99, 0.99, False), (later, later, False))
         assert kept_epoch([line | {"validation_count": 2000} for line in close], "best") == kept
+
+
+def history(right, losses, count, rates=()):
+    return [
+        {
+            "epoch": index + 1,
+            "collapsed": False,
+            "learning_rate": rates[index] if rates else 1,
+            "validation_balanced_accuracy": right[index] / count,
+            "validation_loss": losses[index],
+            "validation_count": count,
+        }
+        for index in range(len(right))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("count", "later", "loss", "kept"),
+    [(21, 20, 0.084, 2), (21, 20, 0.2, 2), (9, 7, 0.084, 2), (9, 7, 0.2, 1), (21, 14, 0.084, 1)],
+)
+def test_a_few_lucky_images_do_not_pick_an_early_epoch(count, later, loss, kept):
+    assert kept_epoch(history([count, later], [0.12, loss], count), "best") == kept
+
+
+def test_one_image_of_a_rare_class_does_not_either():
+    split = load_data((np.zeros((21, 4, 4), np.uint8), [0] * 18 + [1] * 3)).train
+    lines = history([21, 21 * 5 / 6], [0.12, 0.084], 21)
+    assert kept_epoch(lines, "best", effective_count(split)) == 2
+
+
+def test_patience_counts_after_the_warm_up_and_while_the_loss_does_not_fall():
+    flat = history([5] * 6, [1] * 6, 9, rates=[1, 2, 3, 4, 3, 2])
+    assert [epochs_without_progress(flat[:end]) for end in range(1, 7)] == [0, 0, 0, 0, 1, 2]
+    assert epochs_without_progress(history([9] * 4, [4, 3, 2, 3], 9)) == 1
 
 
 def test_the_loss_of_an_epoch_counts_every_image_once(tmp_path):

@@ -16,6 +16,7 @@ _RECIPE = {
     "patience": None,
     "length_factor": 0,
     "batch_norm": "running",
+    "small_sample_correction": False,
 }
 _AUGMENTATION = dict.fromkeys(["elastic", "shift_share", "gain", "noise", "fade"], 0.0)
 

@@ -66,7 +66,8 @@ class Loop:
 
     @property
     def kept_epoch(self) -> int | None:
-        return kept_epoch(self.state.metrics, self._recipe.keep, self._count)
+        keep, corrected = self._recipe.keep, self._recipe.small_sample_correction
+        return kept_epoch(self.state.metrics, keep, self._count, corrected=corrected)
 
     @property
     def _epoch(self) -> int:
@@ -212,10 +213,10 @@ class Loop:
             with evaluating(epoch.model), torch.enable_grad():
                 answers.append(callback(epoch))
             epoch.model.zero_grad()
-        patience = self._recipe.patience
+        patience, corrected = self._recipe.patience, self._recipe.small_sample_correction
         if (
             patience
-            and epochs_without_progress(self.state.metrics) >= patience
+            and epochs_without_progress(self.state.metrics, corrected=corrected) >= patience
             and self._done() < 1
         ):
             notice("Stopping early: validation has not improved for %d epochs.", patience)

@@ -111,6 +111,7 @@ class Recipe:
     validation_limit: Count | None = None
     patience: Count | None = None
     keep: Literal["best", "last"] = "best"
+    small_sample_correction: bool = True
 
     augmentation: Augmentation = field(default_factory=Augmentation)
     loss: Loss = field(default_factory=Loss)

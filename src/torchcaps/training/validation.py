@@ -15,6 +15,8 @@ from torchcaps.tasks import MultiLabel, Task, task_for
 from torchcaps.training import health
 from torchcaps.training.learner import Learner
 
+_Line = Mapping[str, Any]
+
 _FEWEST_TO_JUDGE = 8
 _PROBE_IMAGES, _PROBE_POOL = 32, 4096
 
@@ -85,59 +87,63 @@ def effective_count(split: Split | None) -> float | None:
 
 
 def kept_epoch(
-    metrics: Sequence[Mapping[str, Any]], keep: str, count: float | None = None
+    metrics: Sequence[_Line], keep: str, count: float | None = None, *, corrected: bool = True
 ) -> int | None:
     """The epoch whose weights are kept: never a collapsed one over a sound one.
 
     Every class has the same say, so a model gains nothing by ignoring a rare one. The latest epoch
-    within one standard error of the best wins, or within three if its loss is lower: a few lucky
-    validation images must not undo an epoch. `count` stands in for their number.
+    within one standard error of the best wins: a lucky validation image must not undo an epoch.
+
+    Args:
+        metrics: A line for each epoch.
+        keep: "best" or "last".
+        count: The `effective_count` of the validation split, by default its size.
+        corrected: Whether to allow for a small split. The error is then Agresti and Coull's, which
+            is not zero at 100%, and an epoch with a lower loss may be three errors behind.
     """
     lines = [line for line in metrics if not line["collapsed"]] or metrics
     if lines and keep == "best":
         best = max(reversed(lines), key=_selection_figure)
-        figure = _selection_figure(best)
-        error = _standard_error(figure, count or best.get("validation_count", math.inf))
-        lines = [
-            line
-            for line in lines
-            if _selection_figure(line) >= figure - error * (3 if _loss(line) < _loss(best) else 1)
-        ]
+        figure = share = _selection_figure(best)
+        size = best.get("validation_count", math.inf)
+        if corrected:  # As if two more cases were right, and two more wrong.
+            size = (count or size) + 4
+            share += (2 - 4 * share) / size
+        error = math.sqrt(max(share * (1 - share), 0) / size)
+
+        def is_close(line: _Line) -> bool:
+            errors = 3 if corrected and _loss(line) < _loss(best) else 1
+            return _selection_figure(line) >= figure - errors * error
+
+        lines = list(filter(is_close, lines))
     return lines[-1]["epoch"] if lines else None
 
 
-def _standard_error(share: float, count: float) -> float:
-    """With two more right and two more wrong, after Agresti and Coull: it is not zero at 100%."""
-    share += (2 - 4 * share) / (count + 4)
-    return math.sqrt(max(share * (1 - share), 0) / (count + 4))
+def epochs_without_progress(metrics: Sequence[_Line], *, corrected: bool = True) -> int:
+    """The epochs since the first that reached the best validation figure.
 
-
-def epochs_without_progress(metrics: Sequence[Mapping[str, Any]]) -> int:
-    """The epochs since the warm-up ended, and since the validation figure or loss was at its best.
-
-    On a small split the figure stands still for many epochs, while the loss shows the progress.
+    On a small split that figure stands still for long. If `corrected`, the lowest loss therefore
+    counts as progress too, and so does the highest rate, which ends the warm-up.
     """
-    marks = (
-        max(metrics, key=lambda line: line["learning_rate"]),
-        max(metrics, key=_selection_figure),
-        min(metrics, key=_loss),
-    )
+    marks = [max(metrics, key=_selection_figure)]
+    if corrected:
+        marks += min(metrics, key=_loss), max(metrics, key=lambda line: line["learning_rate"])
     return len(metrics) - max(line["epoch"] for line in marks)
 
 
-def _loss(line: Mapping[str, Any]) -> float:
+def _loss(line: _Line) -> float:
     return line.get("validation_loss", math.inf)
 
 
-def _task(line: Mapping[str, Any]) -> Task:
+def _task(line: _Line) -> Task:
     return task_for(f"validation_{MultiLabel.selection_metric}" in line)
 
 
-def _selection_figure(line: Mapping[str, Any]) -> float:
+def _selection_figure(line: _Line) -> float:
     return line.get(f"validation_{_task(line).selection_metric}") or 0.0
 
 
-def headline(line: Mapping[str, Any]) -> str:
+def headline(line: _Line) -> str:
     """An epoch's most telling figure, in words."""
     task = _task(line)
     if (figure := line.get(f"validation_{task.headline_metric}")) is not None:
