@@ -168,9 +168,7 @@ def test_adam_is_fused_on_apples_gpu_unless_it_would_ignore_the_scaler(
 
 
 @pytest.mark.parametrize("benchmark", [False, True])
-def test_cudnn_repeats_itself_in_training_unless_it_is_to_benchmark(
-    benchmark, tmp_path, monkeypatch
-):
+def test_cudnn_repeats_itself_unless_it_is_to_benchmark(benchmark, tmp_path, monkeypatch):
     cudnn, seen = torch.backends.cudnn, []
     monkeypatch.setattr(cudnn, "benchmark", benchmark)
     before_step(monkeypatch.setattr, 1, lambda _: seen.append(cudnn.deterministic))

@@ -123,7 +123,7 @@ def test_second_derivatives_point_to_the_reference(run):
 @pytest.mark.parametrize(
     ("op", "compiled"), [("attention", False), ("attention", True), ("dynamic", True)]
 )
-def test_auto_checks_and_times_a_kernel_once_and_then_takes_it(interpreter, op, compiled):
+def test_auto_checks_a_kernel_once_and_then_takes_it(interpreter, op, compiled):
     seen = interpreter(work.auto_with_real_kernels, op, compiled=compiled)
     assert (seen["warnings"], seen["batches"]) == ([], [2, 6, 6, 7, 8])
     assert seen["error"] <= 1e-5

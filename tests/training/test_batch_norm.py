@@ -1,5 +1,7 @@
 """The statistics that are saved fit the weights that are saved, or have not changed at all."""
 
+from types import MethodType
+
 import numpy as np
 import pytest
 import torch
@@ -23,7 +25,7 @@ def register():
         @register_model("own")
         def build(shape, classes):
             network = nn.Sequential(stem(), nn.Flatten(), nn.Linear(200, classes))
-            network.layer_rates = lambda: rates or {}
+            network.layer_rates = MethodType(lambda _: rates or {}, network)
             return network
 
     return own
@@ -100,10 +102,8 @@ def test_the_papers_keep_their_running_means():
     assert read_recipe("paper", "ar-capsnet", {}).resolve().batch_norm == "running"
 
 
-@pytest.mark.parametrize(("trains", "expected"), [(False, False), (True, True)])
-def test_only_buffers_that_a_step_may_need_are_sent_in_each(
-    trains, expected, register, monkeypatch
-):
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_step_sends_only_buffers_that_it_may_need(trains, register, monkeypatch):
     def stem():
         layers = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2))
         layers.register_buffer("codebook", torch.zeros(2) if trains else None)
@@ -115,4 +115,4 @@ def test_only_buffers_that_a_step_may_need_are_sent_in_each(
     )
     processes = Processes(torch.device("cpu"), 0, 2)
     learner = Learner(create_model("own", (1, 12, 12), 2), Recipe(), 0, "float32", processes)
-    assert learner._wrapped.broadcast_buffers == expected
+    assert learner._wrapped.broadcast_buffers == trains

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support.runs import (
     LOOPBACK,
     Command,
@@ -14,8 +15,9 @@ from support.runs import (
     without_timing,
 )
 
-from torchcaps import cli
+from torchcaps import cli, load
 from torchcaps.checkpoint import read_run
+from torchcaps.training.batch_norm import norm_layers
 
 
 def in_two_processes(command, tmp_path, signal_at=None):
@@ -83,6 +85,18 @@ def test_two_processes_resume_after_one_is_stopped_or_killed(tmp_path):
     first, second = in_two_processes([*run, "--resume"], tmp_path)
     assert (first[0], second[0]) == (0, 0) and "after step 3" in first[1]
     assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
+def test_two_processes_measure_batch_norm_on_the_images_of_both(tmp_path):
+    data, still = save_bars(tmp_path / "bars.npz"), ["--lr", "1e-12", "--set", "validation=0"]
+    one, two = (
+        tiny_command(tmp_path / name, data, "capsule-head", 1) + still for name in ("one", "two")
+    )
+    assert cli.main(one) == 0
+    assert [status for status, _ in in_two_processes(two, tmp_path)] == [0, 0]
+    # The first layer's input does not depend on how a batch is shared out.
+    first = (next(iter(norm_layers(load(tmp_path / n)).values())) for n in ("one", "two"))
+    torch.testing.assert_close(*(layer.running_mean for layer in first), rtol=1e-5, atol=1e-7)
 
 
 def test_two_processes_agree_on_the_end_of_a_timed_run(tmp_path):

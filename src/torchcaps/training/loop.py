@@ -31,8 +31,9 @@ from torchcaps.training.validation import (
     validate,
 )
 
-# Batch norm is measured on an eighth of an epoch's images, within these limits; at last on most.
-_FEWEST_MEASURED, _MOST_MEASURED = 128, 2048
+# Batch norm is measured on an eighth of an epoch's images within these limits, and at the run's
+# end on as many as they allow.
+_FEWEST_MEASURED, _MOST_MEASURED = 64, 2048
 _TIME_BETWEEN_READS = 0.005  # As a share of a timed run.
 
 
