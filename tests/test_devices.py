@@ -50,7 +50,9 @@ def test_the_stand_in_refuses_what_real_devices_do(fault, message):
 def test_training(name, data):
     changes = Augmentation(shift=1, rotation=5, elastic=1, flip=True, gain=0.1, noise=0.1)
     recipe, processes = (
-        Recipe(augmentation=changes, optimizer="muon", average=0.9, clip_norm=1),
+        Recipe(
+            augmentation=changes, optimizer="muon", average=0.9, clip_norm=1, batch_norm="measured"
+        ),
         Processes(META),
     )
     learner = Learner(on_device(name), recipe, 0, "float32", processes)

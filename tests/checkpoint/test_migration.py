@@ -54,9 +54,7 @@ def test_an_old_record_gets_the_keys_of_a_new_one_and_trains_as_it_did(run, new)
     assert old == stored(run) and old["format_version"] == 1
     assert keys(record) == keys(new)
     assert (record["format_version"], record["task"]) == (2, "classify")
-    then = {"batch_norm": "running", "small_sample_correction": False}
-    as_it_was = parse(Recipe, old["training"]["recipe"] | then)
-    assert parse(Recipe, record["training"]["recipe"]) == as_it_was
+    assert parse(Recipe, record["training"]["recipe"]) == parse(Recipe, old["training"]["recipe"])
     assert upgraded_run(record) == record
 
 

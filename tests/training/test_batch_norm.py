@@ -5,7 +5,7 @@ from types import MethodType
 import numpy as np
 import pytest
 import torch
-from support.runs import RECIPE, bars, train_tiny
+from support.runs import RECIPE, assert_same_weights, bars, before_step, interrupt, train_tiny
 from torch import nn
 
 from torchcaps import create_model, load, register_model
@@ -16,7 +16,8 @@ from torchcaps.training.recipe import Recipe
 from torchcaps.training.recipe_files import read_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcaps.TorchcapsWarning")
-PLAIN = {"validation": 0, "augmentation.shift": 0}
+MEASURED = {"batch_norm": "measured"}
+PLAIN = MEASURED | {"validation": 0, "augmentation.shift": 0}
 
 
 @pytest.fixture
@@ -84,7 +85,9 @@ def test_a_frozen_part_keeps_its_statistics(rates, average, register, tmp_path):
 )
 def test_a_few_more_cases_of_the_same_classes_rescale_nothing(data, keeps, tmp_path):
     first = load(train_tiny(tmp_path / "first"))
-    second = load(train_tiny(tmp_path / "second", data=data, init=tmp_path / "first"))
+    second = load(
+        train_tiny(tmp_path / "second", data=data, init=tmp_path / "first", settings=MEASURED)
+    )
     assert all(map(torch.equal, first.buffers(), second.buffers())) == keeps
 
 
@@ -96,6 +99,16 @@ def test_measuring_changes_no_step_of_the_training(tmp_path):
     measured, running = ([line["train_loss"] for line in run.metrics] for run in runs)
     assert measured == running
     assert runs[0].metrics[0]["validation_loss"] != runs[1].metrics[0]["validation_loss"]
+
+
+@pytest.mark.parametrize("step", [2, 4, 8])
+def test_resuming_measures_the_same(step, tmp_path):
+    keywords = {"epochs": 3, "settings": MEASURED | {"average": 0.9, "keep": "last"}}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_step(patch.setattr, step, interrupt)
+        train_tiny(tmp_path / "run", **keywords)
+    resumed = train_tiny(tmp_path / "run", resume=True, **keywords)
+    assert_same_weights(resumed, train_tiny(tmp_path / "whole", **keywords))
 
 
 def test_the_papers_keep_their_running_means():

@@ -39,6 +39,7 @@ def test_patience_counts_across_a_resume(tmp_path):
     images, labels = bars(30, seed=1)
     data = {"train": bars(), "validation": (images, np.roll(labels, 1))}
     keywords = {"data": data, "epochs": 30, "patience": 3}
+    keywords["settings"] = {"small_sample_correction": True}
     whole = train_tiny(tmp_path / "whole", **keywords)
     assert len(whole.metrics) < 30 and epochs_without_progress(whole.metrics) == 3
     interrupted(whole.metrics[-2]["step"], tmp_path / "run", **keywords)

@@ -74,6 +74,7 @@ def test_a_process_may_have_no_image_in_a_step_or_in_validation(tmp_path):
 def test_two_processes_resume_after_one_is_stopped_or_killed(tmp_path):
     data = save_bars(tmp_path / "bars.npz")
     whole, run = (tiny_command(tmp_path / name, data, "ar-capsnet", 3) for name in ("whole", "run"))
+    whole, run = ([*command, "--set", "batch_norm=measured"] for command in (whole, run))
     in_two_processes(whole, tmp_path)
     first, second = in_two_processes(run, tmp_path, signal_at=(1, signal.SIGTERM))
     assert (first[0], second[0]) == (130, 143)
@@ -89,6 +90,7 @@ def test_two_processes_resume_after_one_is_stopped_or_killed(tmp_path):
 
 def test_two_processes_measure_batch_norm_on_the_images_of_both(tmp_path):
     data, still = save_bars(tmp_path / "bars.npz"), ["--lr", "1e-12", "--set", "validation=0"]
+    still += ["--set", "batch_norm=measured"]
     one, two = (
         tiny_command(tmp_path / name, data, "capsule-head", 1) + still for name in ("one", "two")
     )

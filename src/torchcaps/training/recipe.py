@@ -67,7 +67,7 @@ class Recipe:
     """Every key of a recipe; docs/training.md describes each.
 
     With neither `epochs` nor `minutes`, `fitted` chooses the epochs. Interrupted runs are resumed
-    from their recorded recipe, so the migration gives a new key the value that trains as before.
+    from their recorded recipe, so a new key's default must leave training as it was.
     """
 
     epochs: Count | None = field(default=None, metadata=_yields(to={"minutes"}, off=None))
@@ -92,7 +92,7 @@ class Recipe:
     weight_decay: Amount = 0.0
     clip_norm: Amount = 0.0
     average: ShareBelowOne = 0.0
-    batch_norm: Literal["measured", "running", "frozen"] = "measured"
+    batch_norm: Literal["measured", "running", "frozen"] = "running"
 
     schedule: Literal["constant", "one-cycle", "cosine", "exponential", "inverse-time"] = "constant"
     warmup: ShareBelowOne = 0.0
@@ -111,7 +111,7 @@ class Recipe:
     validation_limit: Count | None = None
     patience: Count | None = None
     keep: Literal["best", "last"] = "best"
-    small_sample_correction: bool = True
+    small_sample_correction: bool = False
 
     augmentation: Augmentation = field(default_factory=Augmentation)
     loss: Loss = field(default_factory=Loss)
