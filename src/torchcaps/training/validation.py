@@ -15,8 +15,10 @@ from torchcaps.tasks import MultiLabel, Task, task_for
 from torchcaps.training import health
 from torchcaps.training.learner import Learner
 
+_Line = Mapping[str, Any]
+
 _FEWEST_TO_JUDGE = 8
-_PROBE_IMAGES = 32
+_PROBE_IMAGES, _PROBE_POOL = 32, 4096
 
 
 class ValidationResult(NamedTuple):
@@ -31,25 +33,33 @@ def validate(learner: Learner, data: Data) -> ValidationResult:
     assert data.train is not None
     learner.processes.copy_buffers(learner.result)
     figures: dict[str, Any] = {}
-    scores, at_chance = torch.empty(0), False
+    labels, at_chance = torch.empty(0), False
     if data.validation is not None:
-        scores, loss = _scores(learner, data.validation)
+        (scores, loss), labels = _scores(learner, data.validation), data.validation.labels
         if not scores.isfinite().all() or not loss.isfinite():
             return ValidationResult({}, finite=False)
-        measured = data.task.metrics(scores, data.validation.labels, data.class_names)
+        measured = data.task.metrics(scores, labels, data.class_names)
         figures = {"validation_loss": loss.item()} | {
             f"validation_{name}": value
             for name, value in measured.items()
             if not isinstance(value, dict | list)
         }
         if "balanced_accuracy" in measured:
-            at_chance = health.is_chance(measured["balanced_accuracy"], data.validation.labels)
-    if len(scores) < _FEWEST_TO_JUDGE:
-        spaced = slice(None, None, max(1, len(data.train) // _PROBE_IMAGES))
-        scores, at_chance = _scores(learner, data.train.subset(spaced))[0], False
-    return ValidationResult(
-        figures, bool(scores.isfinite().all()), health.collapse(scores), at_chance
-    )
+            at_chance = health.is_chance(measured["balanced_accuracy"], labels)
+    if len(labels) < _FEWEST_TO_JUDGE or (labels == labels[0]).all():
+        probe = _probe(data.train)
+        scores, labels, at_chance = _scores(learner, probe)[0], probe.labels, False
+    collapse = health.collapse(scores, None if data.multi_label else labels)
+    return ValidationResult(figures, bool(scores.isfinite().all()), collapse, at_chance)
+
+
+def _probe(split: Split) -> Split:
+    """A few cases with varied labels: a sound network gives those of one class the same scores."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randperm(len(split), generator=generator)[:_PROBE_POOL]
+    _, kinds, sizes = split.labels[rows].unique(dim=0, return_inverse=True, return_counts=True)
+    count = min(len(rows), _PROBE_IMAGES)
+    return split.subset(rows[torch.multinomial(1 / sizes[kinds], count, generator=generator)])
 
 
 def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
@@ -68,34 +78,72 @@ def _scores(learner: Learner, split: Split) -> tuple[Tensor, Tensor]:
     return processes.all_reduce(scores).cpu(), processes.all_reduce(loss).cpu() / len(split)
 
 
-def kept_epoch(metrics: Sequence[Mapping[str, Any]], keep: str) -> int | None:
+def effective_count(split: Split | None) -> float | None:
+    """The size of a balanced split whose balanced accuracy would be as sure as this one's."""
+    if split is None or isinstance(split.task, MultiLabel):
+        return None
+    sizes = split.labels.unique(return_counts=True)[1]
+    return len(sizes) ** 2 / sizes.reciprocal().sum().item()
+
+
+def kept_epoch(
+    metrics: Sequence[_Line], keep: str, count: float | None = None, *, corrected: bool = True
+) -> int | None:
     """The epoch whose weights are kept: never a collapsed one over a sound one.
 
     Every class has the same say, so a model gains nothing by ignoring a rare one. The latest epoch
-    within one standard error of the best wins: one lucky validation image must not undo an epoch.
+    within one standard error of the best wins: a lucky validation image must not undo an epoch.
+
+    Args:
+        metrics: A line for each epoch.
+        keep: "best" or "last".
+        count: The `effective_count` of the validation split, by default its size.
+        corrected: Whether to allow for a small split. The error is then Agresti and Coull's, which
+            is not zero at 100%, and an epoch with a lower loss may be three errors behind.
     """
     lines = [line for line in metrics if not line["collapsed"]] or metrics
     if lines and keep == "best":
-        best = max(map(_selection_figure, lines))
-        error = math.sqrt(max(best * (1 - best), 0) / lines[0].get("validation_count", math.inf))
-        lines = [line for line in lines if _selection_figure(line) >= best - error]
+        best = max(reversed(lines), key=_selection_figure)
+        figure = share = _selection_figure(best)
+        size = best.get("validation_count", math.inf)
+        if corrected:  # As if two more cases were right, and two more wrong.
+            size = (count or size) + 4
+            share += (2 - 4 * share) / size
+        error = math.sqrt(max(share * (1 - share), 0) / size)
+
+        def is_close(line: _Line) -> bool:
+            errors = 3 if corrected and _loss(line) < _loss(best) else 1
+            return _selection_figure(line) >= figure - errors * error
+
+        lines = list(filter(is_close, lines))
     return lines[-1]["epoch"] if lines else None
 
 
-def epochs_without_progress(metrics: Sequence[Mapping[str, Any]]) -> int:
-    """The epochs since the first that reached the best validation figure."""
-    return len(metrics) - max(metrics, key=_selection_figure)["epoch"]
+def epochs_without_progress(metrics: Sequence[_Line], *, corrected: bool = True) -> int:
+    """The epochs since the first that reached the best validation figure.
+
+    On a small split that figure stands still for long. If `corrected`, the lowest loss therefore
+    counts as progress too, and so does the highest rate, which ends the warm-up.
+    """
+    marks = [max(metrics, key=_selection_figure)]
+    if corrected:
+        marks += min(metrics, key=_loss), max(metrics, key=lambda line: line["learning_rate"])
+    return len(metrics) - max(line["epoch"] for line in marks)
 
 
-def _task(line: Mapping[str, Any]) -> Task:
+def _loss(line: _Line) -> float:
+    return line.get("validation_loss", math.inf)
+
+
+def _task(line: _Line) -> Task:
     return task_for(f"validation_{MultiLabel.selection_metric}" in line)
 
 
-def _selection_figure(line: Mapping[str, Any]) -> float:
+def _selection_figure(line: _Line) -> float:
     return line.get(f"validation_{_task(line).selection_metric}") or 0.0
 
 
-def headline(line: Mapping[str, Any]) -> str:
+def headline(line: _Line) -> str:
     """An epoch's most telling figure, in words."""
     task = _task(line)
     if (figure := line.get(f"validation_{task.headline_metric}")) is not None:
