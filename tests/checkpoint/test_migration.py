@@ -91,7 +91,7 @@ def test_reading_leaves_the_folder_alone(tmp_path, monkeypatch, folder, name):
     monkeypatch.chdir(copy := shutil.copytree(folder, tmp_path / "copy"))
     before = content(copy)
     load(name)
-    assert evaluate(name, progress=False)["training_image_count"] > 0
+    assert evaluate(name, split="all", progress=False)["training_image_count"] > 0
     assert content(copy) == before
 
 
@@ -105,7 +105,7 @@ def test_the_first_release_resumes_into_format_2_and_goes_on_without_groups(tmp_
         train(data=data, out=run, **keywords)
     assert stored(run)["format_version"] == layout.FORMAT_VERSION
     finished = train(data=data, out=run, **keywords)
-    assert (data_record(finished).validation, data_record(finished).uses_groups) == (5, False)
+    assert (data_record(finished).validation, data_record(finished).grouping) == (5, "none")
     assert train(data=data, out=run, **keywords) == finished
     assert evaluate(run, progress=False)["data_changed"] is False
 

@@ -36,7 +36,7 @@ def assert_answers(run, stored, tolerance):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_gives_its_answers_and_finds_its_data(expected, name):
     assert_answers(name, expected["runs"][name], 1e-5)
-    result = evaluate(name, progress=False)
+    result = evaluate(name, split="all", progress=False)
     assert (result["accuracy"], result["data_changed"]) == (expected["runs"][name]["all"], False)
 
 
@@ -59,7 +59,7 @@ def test_a_finished_run_can_be_fine_tuned(expected, name):
     train(out="tuned", init=name, epochs=1, learning_rate=1e-9, progress=False, **keywords)
     before, after = read_run(name), read_run("tuned")
     assert after.options == after.options | before.options
-    assert after.preprocessing.shape == before.preprocessing.shape
+    assert after.preprocessing == before.preprocessing
 
 
 def test_a_comparison_keeps_its_results_and_takes_another_seed(expected):

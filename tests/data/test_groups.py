@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.datasets import as_bytes, noise, pixel_rows, write_class_folders, write_table
+from support.patients import write_patients
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.data import load_data
@@ -87,10 +88,68 @@ def test_faulty_groups_are_named(tmp_path):
         assert load_data(tmp_path / "a.npz").train.groups is None
 
 
-def test_groups_in_two_of_the_sources_splits_are_counted():
-    train, test = ((IMAGES[s], LABELS[s], PATIENTS[s]) for s in (slice(40), slice(35, 60)))
-    with pytest.warns(TorchcapsWarning, match="3 in both train and test"):
-        load_data({"train": train, "test": test})
+def test_a_group_in_two_of_the_sources_splits_leaves_the_training_side():
+    images = noise(60, 4, 5)
+    parts = {"train": slice(40), "val": slice(40, 50), "test": slice(50, 60)}
+    source = {name: (images[s], LABELS[s], PATIENTS[s]) for name, s in parts.items()}
+    data = load_data(source)
+    assert [len(split) for split in data.splits.values()] == [39, 8, 10]
+    assert any("1 of the 40 images in train" in line for line in data.summary)
+    assert [len(split) for split in load_data(source, groups=False).splits.values()] == [40, 10, 10]
+    source["test"] = (images[50:], LABELS[50:], PATIENTS[:30:3])
+    with pytest.raises(TorchcapsError, match=r"31 of the 40 .*--no-groups"):
+        load_data(source)
+
+
+def test_a_copy_of_a_test_image_is_not_trained_on_whatever_its_label():
+    data = load_data({"train": (IMAGES[:40], LABELS[:40]), "test": (IMAGES[38:], 1 - LABELS[38:])})
+    assert (as_bytes(data.train) == IMAGES[:38, None]).all() and len(data.test) == 22
+
+
+def test_copies_are_one_group_and_join_their_patients():
+    copied = load_data((IMAGES[PATIENTS], LABELS))
+    for fold in copied.folds(5, seed=0):
+        assert not {*map(bytes, as_bytes(fold.train))} & {*map(bytes, as_bytes(fold.test))}
+    assert load_data((IMAGES[PATIENTS], LABELS), groups=False).train.groups is None
+    images = IMAGES.copy()
+    images[[3, 6]] = images[[0, 4]]
+    assert load_data((images, LABELS, NAMES)).train.groups[:10].tolist() == ["p0"] * 9 + ["p3"]
+    assert load_data((images, LABELS, NAMES), groups=False).train.groups is None
+
+
+def test_blank_frames_are_no_copies():
+    images = IMAGES * LABELS[:, None, None].astype(np.uint8)
+    data = load_data({"train": (images[:40], LABELS[:40]), "test": (images[40:], LABELS[40:])})
+    assert (len(data.train), data.train.groups) == (40, None)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_files_patients_are_groups(tmp_path, monkeypatch, is_cached):
+    monkeypatch.setenv("TORCHCAPS_CACHE", str(tmp_path / "cache"))
+    if is_cached:
+        monkeypatch.setattr("torchcaps.data.cache.memory_limit", lambda: 0)
+    folder = write_patients(tmp_path / "data", IMAGES[:12], LABELS[:12], NAMES[:12])
+    for _ in range(2):
+        data = load_data(folder)
+        assert groups_by_image(data.train) == dict(
+            zip(map(bytes, IMAGES[:12]), NAMES, strict=False)
+        )
+        assert any("patient IDs" in line for line in data.summary)
+
+
+@pytest.mark.parametrize(("ids", "count"), [(["X1"] * 6, None), (["Anonymous"] * 4 + ["a"] * 2, 5)])
+def test_an_id_that_stands_for_nobody_is_named_and_not_used(tmp_path, ids, count):
+    data = load_data(write_patients(tmp_path, IMAGES[:6], LABELS[:6], ids))
+    assert (None if data.train.groups is None else len({*data.train.groups})) == count
+    assert any(repr(ids[0]) in line for line in data.summary)
+
+
+def test_validation_has_every_class_that_can_spare_a_group():
+    groups = np.arange(98) // 2
+    data = load_data((noise(98, 4, 4), groups // 3, groups))
+    for seed in range(3):
+        held = data.with_validation(0.1, seed=seed).validation
+        assert held.labels.bincount().tolist() == [2] * 16
 
 
 @pytest.mark.parametrize("labels", [LABELS, np.stack([LABELS, PATIENTS % 3 == 0], 1)])
@@ -144,7 +203,7 @@ def test_folds_divide_the_training_and_validation_images(labels, groups):
 def test_thousands_of_groups():
     groups = np.arange(6000) // 2
     labels = np.where(np.arange(6000) % 1200 == 0, 2, groups % 2)
-    for fold in load_data((np.resize(IMAGES, (6000, 4, 4)), labels, groups)).folds(5, seed=0):
+    for fold in load_data((noise(6000, 4, 4), labels, groups)).folds(5, seed=0):
         assert not {*fold.train.groups} & {*fold.test.groups}
         assert (len(fold.test), int((fold.test.labels == 2).sum())) == (1200, 1)
 

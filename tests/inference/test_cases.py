@@ -6,13 +6,16 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support.runs import bars, train_tiny
+from support.patients import write_patients
+from support.runs import bars, save_bars, train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning, load
+from torchcaps.analysis import make_report
 from torchcaps.data import load_data
 from torchcaps.inference import evaluate
 
 OPTIONS = {"label_column": "checked", "split_column": "part", "group_column": "patient"}
+VALIDATED = {"validation": 0.25}
 
 
 def write_table(folder, seed=0, headings="file,label,checked,part,patient", patient="p"):
@@ -102,17 +105,17 @@ def test_other_data_is_read_by_the_options_that_apply(trained, tmp_path, caplog)
         evaluate(run, plain, group_column="ward")
 
 
-def test_trained_images_and_groups_are_counted(trained, tmp_path):
+def test_trained_images_and_groups_are_left_out(trained, tmp_path):
     table = write_table(tmp_path / "data", seed=1, patient="q")
     for index in range(3):
         shutil.copy(trained / f"data/{index}.png", table.with_name(f"{index + 16}.png"))
-    with pytest.warns(TorchcapsWarning, match="3 of the 8 scored images equal"):
-        result = evaluate(trained / "run", table)
-    assert (result["may_include_training_images"], result["training_image_count"]) == (True, 3)
+    result = evaluate(trained / "run", table)
+    assert (result["count"], result["left_out_count"]) == (4, 4)  # With the third one's patient.
+    assert evaluate(trained / "run", table, split="all")["training_image_count"] == 3
     table = write_table(tmp_path / "more", seed=2, patient="q")
     table.write_text(table.read_text().replace("q11", "p0"))
-    with pytest.warns(TorchcapsWarning, match="2 of the 8 scored images share a group"):
-        assert evaluate(trained / "run", table)["training_group_image_count"] == 2
+    assert evaluate(trained / "run", table)["count"] == 6
+    assert evaluate(trained / "run", table, groups=False)["count"] == 8
 
 
 def test_an_older_run_says_that_it_cannot_know(project, monkeypatch, caplog):
@@ -144,4 +147,44 @@ def test_arrays_are_known_by_their_content(tmp_path):
     with pytest.raises(TorchcapsError, match="'arrays', which is no file"):
         evaluate(run)
     mixed = np.concatenate([images[:6], bars(6, seed=1)[0]])
-    assert evaluate(run, (mixed, labels[:12]))["training_image_count"] == 6
+    assert evaluate(run, (mixed, labels[:12]))["count"] == 6
+    assert evaluate(run, (mixed, labels[:12]), split="all")["training_image_count"] == 6
+
+
+@pytest.mark.parametrize("has_digests", [True, False])
+def test_without_a_test_split_the_validation_split_is_scored(tmp_path, has_digests):
+    save_bars(tmp_path / "bars.npz", 40)
+    run = train_tiny(tmp_path / "run", data=tmp_path / "bars.npz", epochs=1, settings=VALIDATED)
+    if not has_digests:
+        (run.path / "digests.safetensors").unlink()
+    result = evaluate(run)
+    assert (result["split"], result["count"], result["picked_weights"]) == ("validation", 10, True)
+    assert result["accuracy"] == run.metrics[0]["validation_accuracy"]
+    counts = [evaluate(run, split=name)["count"] for name in ("train", "validation", "all")]
+    assert counts == [30, 10, 40]
+    with pytest.raises(TorchcapsError, match="has no test split"):
+        evaluate(run, split="test")
+
+
+def test_data_that_was_all_trained_on_gets_no_score(tmp_path):
+    run = train_tiny(tmp_path, data=bars(), epochs=1, settings={"validation": 0})
+    with pytest.raises(TorchcapsError, match=r"compare.*--split all"):
+        evaluate(run, bars())
+    found = make_report(run, bars(), out=tmp_path / "report.html", samples=2, progress=False)
+    assert found["evaluation"] is found["mistakes"] is found["robustness"] is None
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "No scores are shown" in page and "ROC AUC" not in page and 'id="evidence"' in page
+
+
+def test_a_patient_that_was_trained_on_is_left_out_of_other_data(tmp_path):
+    first = write_patients(tmp_path / "first", *bars(8), list("aabbccdd"))
+    run = train_tiny(tmp_path / "run", data=first, epochs=1, settings={"validation": 0})
+    later = write_patients(tmp_path / "later", *bars(6, seed=1), list("abxxyy"))
+    assert evaluate(run, later)["count"] == 4
+
+
+def test_shipped_weights_know_their_training_digits():
+    data = load_data("mnist-sample")
+    parts = [next(split.batches(8)) for split in (data.train, data.test)]
+    mixed = tuple(map(np.concatenate, zip(*parts, strict=True)))
+    assert evaluate("efficient-capsnet.mnist", mixed)["count"] == 8

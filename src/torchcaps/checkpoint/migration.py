@@ -44,11 +44,11 @@ def _training(training: dict[str, Any]) -> dict[str, Any]:
 
 
 def _data(stored: dict[str, Any]) -> dict[str, Any]:
-    data = dict.fromkeys(["test", "fold", "centred"]) | stored
+    data = dict.fromkeys(["test", "fold", "centred"]) | stored | {"avoids_seen": False}
     if "location" not in data:  # The first release, which also knew no groups.
         unknown = dict.fromkeys(["location", "options", "checksums", "files"])
-        return data | unknown | {"uses_groups": False}
+        return data | unknown | {"grouping": "none"}
     if data["options"]:  # The command line stored these flags as false when they were not given.
         unset = [("group_folders", False), ("skip_damaged", False)]
         data["options"] = dict(pair for pair in data["options"].items() if pair not in unset)
-    return data | {"uses_groups": True}
+    return data | {"grouping": "named"}

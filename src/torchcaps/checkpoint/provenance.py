@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchcaps.checkpoint import layout, sources
-from torchcaps.checkpoint.digests import Digests, checksum, group_digests, image_digests
+from torchcaps.checkpoint.digests import Digests, checksum, digests_of, read_digests
 from torchcaps.checkpoint.record import Run
 from torchcaps.data import Data, Preprocessing
-from torchcaps.data_options import ReadingOptions
+from torchcaps.data.dataset import Grouping
+from torchcaps.data.groups import separated
+from torchcaps.data_options import DataOptions, ReadingOptions
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import reading
 from torchcaps.settings import as_json, parse, prefixed, without_none
@@ -57,12 +58,19 @@ class DataRecord:
     checksums: dict[str, str] | None  # Of each split.
     files: str | None  # From `sources.file_stamp`.
     fold: Fold | None
-    uses_groups: bool  # Whether any groups of the data count in its splits and hashes.
+    grouping: Grouping  # Which groups of the data count in its splits and hashes.
+    avoids_seen: bool  # Whether its validation split has nothing that `init` trained on.
     centred: bool | None
 
     def reading_options(self) -> dict[str, Any]:
         """The run's classes and preprocessing settle all other keywords."""
         return {k: v for k, v in (self.options or {}).items() if k in ReadingOptions.names()}
+
+    def other_preprocessing(self, options: Mapping[str, Any]) -> set[str]:
+        """The options for preprocessing that differ from the run's."""
+        names = set(DataOptions.names()) - {*ReadingOptions.names(), "multi_label"}
+        given = as_json({name: options.get(name) for name in names})
+        return {name for name in names if given[name] != (self.options or {}).get(name)}
 
     def places(self, run: Run) -> tuple[Any, Any]:
         """The source where it was, and at the way that led to it from the run; None if absent."""
@@ -75,32 +83,43 @@ class DataRecord:
         """The source's data in the run's splits."""
         if self.fold is None:
             return data
-        part = data.folds(self.fold.folds, seed=self.fold.seed)[self.fold.number - 1]
+        part = separated(data).folds(self.fold.folds, seed=self.fold.seed)[self.fold.number - 1]
         return replace(part, source=self.fold.title(data))
 
-    def is_ungrouped(self, data: Data) -> bool:
-        """Whether the run trained on just this data, and left out any groups that it has."""
-        return not self.uses_groups and data.without_groups().fingerprint() == self.fingerprint
+    def as_trained(self, data: Data) -> Data | None:
+        """The data with the groups that counted, if the run was trained on just this."""
+        with suppress(TorchcapsError):  # Such as a new class among the training images.
+            if len(data.train or ()) < self.train:  # This shows without decoding it.
+                return None
+            data = data.without_groups() if self.grouping == "none" else separated(data)
+            if data.fingerprint() == self.fingerprint:
+                return data
+            # Data that was loaded in Python has groups that the run may not have known of.
+            is_older = self.grouping == "named"
+            if is_older and (plain := data.without_groups()).fingerprint() == self.fingerprint:
+                return plain
+        return None
 
     def changed_splits(self, data: Data, source: Any) -> list[str]:
         """The splits whose images, labels or groups are not those on record."""
         with reading(layout.RECORD):
             expected = {name: int(text, 16) for name, text in (self.checksums or {}).items()}
-        if data.validation is None and "validation" in expected:  # Training set it aside.
-            expected["train"] = (expected.get("train", 0) + expected.pop("validation")) % 2**64
-        splits = (data if self.uses_groups else data.without_groups()).splits
-
-        def differs(name: str) -> bool:
-            with suppress(TorchcapsError):  # Such as a new class among the training images.
-                if name in splits:
-                    return checksum(splits[name], image_digests(splits[name])) != expected.get(name)
-            return True
-
         untouched = sources.is_built_in(source)
         if self.files is not None and self.options is not None:
             with suppress(TorchcapsError):
                 untouched = sources.file_stamp(source, data) == self.files
-        names = [name for name in {**expected, **splits} if name == "test" or not untouched]
+        if not untouched:
+            with suppress(TorchcapsError):
+                data = separated(data)
+        if data.validation is None and "validation" in expected:  # Training set it aside.
+            expected["train"] = (expected.get("train", 0) + expected.pop("validation")) % 2**64
+
+        def differs(name: str) -> bool:
+            with suppress(TorchcapsError):  # Such as a new class among the training images.
+                return name not in data.splits or checksum(data.splits[name]) != expected.get(name)
+            return True
+
+        names = [name for name in {**expected, **data.splits} if name == "test" or not untouched]
         return list(filter(differs, names))
 
 
@@ -110,6 +129,19 @@ def data_record(run: Run | None) -> DataRecord | None:
         return None
     with reading(path := run.path / layout.RECORD), prefixed(f"{path} cannot be used"):
         return parse(DataRecord, run.training["data"], "training.data.")
+
+
+def seen_by(run: Run, data: Data) -> Digests | None:
+    """A run's digests. If it has none, they are made again from its seed, if this is its data."""
+    digests, known = read_digests(run.path), data_record(run)
+    if digests is not None or known is None or (own := known.as_trained(data)) is None:
+        return digests
+    recipe, seed = run.training["recipe"], run.training["seed"]
+    if not run.training.get("init"):  # Otherwise an earlier run may have trained on any of it.
+        own = own.with_validation(recipe["validation"], seed=seed, limit=recipe["validation_limit"])
+    digests = digests_of(own)
+    del digests["train_groups"]  # The data may show more of them than the run knew.
+    return digests
 
 
 def reading_options(run: Run | None) -> dict[str, Any]:
@@ -130,24 +162,26 @@ def describe_data(
     source: Any,
     options: Mapping[str, Any],
     *,
+    loaded: Data,
     folder: Path,
     fingerprint: str,
-    uses_groups: bool,
-) -> tuple[DataRecord, Digests]:
-    """The record of `data` after its validation split, and the digests of what a run sees of it.
+    resumed: Run | None,
+) -> DataRecord:
+    """The record of `data` after its validation split.
 
-    `source` and `options` are what `load_data` was given. Each image is read once.
+    `source` and `options` are what `load_data` was given, and `loaded` is what it returned.
     """
-    splits = data.splits
-    images = {name: image_digests(split) for name, split in splits.items()}
-    fold = None
+    assert data.grouping != "pending"
+    # A fine-tuning may leave out some of the source's own validation split.
+    splits = (data if loaded.validation is None else loaded).splits
+    fold, known = None, data_record(resumed)
     if isinstance(source, TracedData):
         source, options, fold = source.origin, source.options, source.fold
     given = {key: value for key, value in without_none(options).items() if key != "preprocessing"}
     # Loaded data still has the name of its source, but not the options that it was read with.
     is_loaded = isinstance(source, Data)
     source = source.source if is_loaded else source
-    record = DataRecord(
+    return DataRecord(
         source=data.source,
         fingerprint=fingerprint,
         train=len(data.train or ()),
@@ -155,16 +189,13 @@ def describe_data(
         test=len(data.test or ()),
         location=sources.locate(source, Path(os.path.realpath(folder))),
         options=None if is_loaded else as_json(given),
-        checksums={name: f"{checksum(splits[name], images[name]):016x}" for name in splits},
+        checksums={name: f"{checksum(splits[name]):016x}" for name in splits},
         files=sources.file_stamp(source, data),
         fold=fold,
-        uses_groups=uses_groups,
+        grouping=data.grouping,
+        avoids_seen=known is None or known.avoids_seen,
         centred=_is_centred(data),
     )
-    images.pop("test", None)
-    if groups := [each for name in images if (each := group_digests(splits[name])) is not None]:
-        images["groups"] = np.concatenate(groups)
-    return record, {name: np.unique(values) for name, values in images.items()}
 
 
 def _is_centred(data: Data) -> bool:

@@ -2,6 +2,7 @@
 
 from json import dumps
 from pathlib import Path
+from typing import Literal
 
 from torchcaps.cli import flags
 from torchcaps.cli.terminal import is_later_process, show
@@ -12,6 +13,7 @@ def report(
     /,
     *,
     data: str | None = None,
+    split: Literal["train", "validation", "test", "all"] | None = None,
     out: Path | None = None,
     compare: Path | None = None,
     json: bool = False,
@@ -29,6 +31,7 @@ def report(
     Args:
         run: A run folder, or shipped weights such as ar-capsnet-small.mnist.
         data: A file, a folder or a built-in name. By default what the run was trained on.
+        split: Which cases to take. Only train and all score what the weights were trained on.
         out: The page to write. By default RUN/report.html (RUN.html for shipped weights), or none
             with --json.
         compare: Another run with the same classes, such as a CNN, to show beside this one.
@@ -50,6 +53,7 @@ def report(
     figures = make_report(
         run,
         data,
+        split=split,
         out=page,
         compare=compare,
         samples=samples,

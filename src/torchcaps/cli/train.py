@@ -29,7 +29,7 @@ def train(
         data: A file or folder; mnist-sample, mnist, fashion-mnist or cifar10; or multimnist or
             generated-affnist, each with an optional :SOURCE of its digits.
         seed: Decides the first weights, the validation split and every later draw.
-        init: A run to take the weights from; the data may have other classes.
+        init: A run to take the weights and the preprocessing from; the data may have other classes.
         resume: Continue the run in --out. Repeat the rest of the command as it was.
         overwrite: Replace the run in --out, once the new one has weights.
         tensorboard: Log each epoch for TensorBoard, in the run's folder tensorboard.

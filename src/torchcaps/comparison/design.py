@@ -1,13 +1,20 @@
 """Which cases each training of a comparison learns from, and which it is scored on."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchcaps.checkpoint.provenance import Fold, TracedData
-from torchcaps.data import Data, Split, load_data
+from torchcaps.checkpoint import layout
+from torchcaps.checkpoint.provenance import Fold, TracedData, data_record
+from torchcaps.checkpoint.record import read_record
+from torchcaps.data import Data, Split
+from torchcaps.data.dataset import Grouping
+from torchcaps.data.groups import separated
+from torchcaps.data.loading import read_data
 from torchcaps.errors import TorchcapsError
 from torchcaps.training.plan import check_trainable
 
@@ -46,10 +53,14 @@ class Design:
 
 
 def make_design(
-    source: Any, options: Mapping[str, Any], seeds: list[int], folds: int | None
+    source: Any,
+    options: Mapping[str, Any],
+    seeds: list[int],
+    folds: int | None,
+    folder: Path | None = None,
 ) -> Design:
     """With folds, each seed draws its own. Otherwise all seeds are scored on the same cases."""
-    loaded = load_data(source, **options)
+    loaded = _as_before(source, options, folder)
     check_trainable(loaded)
     parts = {each.name: getattr(loaded, each.name) for each in fields(Data)}
     whole = TracedData(**parts, origin=source, options=options)
@@ -72,6 +83,23 @@ def make_design(
     assert data.test is not None
     trials = [Trial(seed, None, data, np.arange(len(data.test))) for seed in seeds]
     return Design(whole, data.test, seeds, None, trials, remark)
+
+
+def _as_before(source: Any, options: Mapping[str, Any], folder: Path | None) -> Data:
+    """The data with the groups and the preprocessing of the runs in the folder, if it has any."""
+    grouping: Grouping = "found"
+    for path in sorted(folder.glob(f"*/seed-*/{layout.RECORD}")) if folder else ():
+        with suppress(TorchcapsError):  # A damaged run is named when its turn comes.
+            run = read_record(path.parent)
+            if (known := data_record(run)) is None:
+                continue
+            grouping = "named" if known.grouping == "named" else "found"
+            if not known.other_preprocessing(options):
+                keywords = {"preprocessing": run.preprocessing, **options}
+                break
+    else:
+        keywords = dict(options)
+    return separated(read_data(source, grouping, **keywords))
 
 
 def _folds(whole: TracedData, count: int, seed: int) -> Iterator[Trial]:

@@ -1,11 +1,12 @@
 """Converted images, held in memory or, when they are many, in a cache file."""
 
 import hashlib
+import json
 import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from filelock import FileLock
 from torchcaps.data.decoding import Decoder
 from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
+from torchcaps.data.request import Request
+from torchcaps.data.sample import Sample
 from torchcaps.data.spool import Spool, cache_folder, memory_limit, writing_cache
 from torchcaps.data.transforms.intensity import as_unit
 from torchcaps.data_options import ReadingOptions
@@ -23,7 +26,7 @@ from torchcaps.files import replacing
 from torchcaps.messages import notice, reading
 from torchcaps.progress import ProgressBar
 
-_CACHE_VERSION = 3  # raise it whenever the same files would be converted differently
+_CACHE_VERSION = 4  # raise it whenever the same files would be converted differently
 _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -31,13 +34,31 @@ class _NeedsFloatsError(Exception):
     """An image turned up that bytes cannot hold."""
 
 
+class PatientDecoder(Decoder):
+    """Also lists the patient of each sample that it reads."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.patients: list[str] = []
+
+    def sample(self, given: Path | Sample) -> Sample:
+        sample = super().sample(given)
+        self.patients.append((sample.patient or "").strip())
+        return sample
+
+
 @dataclass(frozen=True)
 class Store:
-    """Converts the cases of a manifest, as bytes unless that would lose precision."""
+    """Converts the cases of a manifest, as bytes unless that would lose precision.
+
+    Attributes:
+        patients: Once the cases are converted, each one's, if any file states its patient.
+    """
 
     manifest: Manifest
     settings: Preprocessing
-    decoder: Decoder
+    decoder: PatientDecoder
+    patients: list[str] = field(default_factory=list)
 
     def reader(self) -> Callable[[np.ndarray], np.ndarray]:
         """Converts all cases, and returns a function that gives them by row."""
@@ -67,6 +88,7 @@ class Store:
     def _batches(self, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
         """Each batch, after the index of its first case."""
         manifest, end = self.manifest, 0
+        self.decoder.patients.clear()
         with ProgressBar(f"Reading {manifest.title}", len(manifest)) as bar:
             for start, batch in self.decoder.converted(manifest, self.settings):
                 if dtype == np.uint8 and batch.dtype != np.uint8:
@@ -76,6 +98,7 @@ class Store:
                 bar.advance(len(batch))
         if end != len(manifest):
             raise TorchcapsError(f"{manifest.title} changed while it was being read")
+        self.patients[:] = self.decoder.patients if any(self.decoder.patients) else []
 
     def _stored_as(self, dtype: np.dtype, path: Path | None) -> np.ndarray | Spool:
         size, title = self._size(dtype), self.manifest.title
@@ -107,6 +130,8 @@ class Store:
         final = path.with_suffix(f".{dtype}")
         with replacing(final) as temporary, temporary.open("wb") as file:
             file.writelines(batch.tobytes() for _, batch in self._batches(dtype))
+            if self.patients:  # after the inputs, so that neither outlasts the other
+                file.write(json.dumps(self.patients).encode())
             if self._cache_path() != path:
                 raise TorchcapsError(f"{self.manifest.title} changed while it was being read")
         return Spool(final.open("rb")).declare(len(self.manifest), self.settings.shape, dtype)
@@ -114,8 +139,9 @@ class Store:
     def _open_cached(self, path: Path) -> Spool | None:
         for dtype in (_BYTES, _FLOATS):
             file = path.with_suffix(f".{dtype}")
-            with suppress(OSError):
-                if file.stat().st_size == self._size(dtype):
+            with suppress(OSError, ValueError), file.open("rb") as stored:
+                if file.stat().st_size >= stored.seek(self._size(dtype)):
+                    self.patients[:] = json.loads(stored.read() or "[]")
                     count, shape = len(self.manifest), self.settings.shape
                     return Spool(file.open("rb")).declare(count, shape, dtype)
         return None

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,16 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.tasks import Task, task_for
 
 Indices = torch.Tensor | np.ndarray | slice | Sequence[int]
+Grouping = Literal["none", "named", "found"]
+
+
+class Identities(NamedTuple):
+    """What each of N cases is recognised by. Empty text stands for what is not stated."""
+
+    content: np.ndarray  # 64 bits for the input as the model gets it, wherever it came from.
+    is_blank: np.ndarray
+    group: np.ndarray  # As the source states it.
+    patient: np.ndarray  # As the case's file states it.
 
 
 class Draw(NamedTuple):
@@ -46,6 +56,7 @@ class Split:
     Attributes:
         task: What the labels mean.
         groups: The name of each case's group [N], such as its patient; None without groups.
+            Copies are in one group.
 
     Examples:
         >>> from torchcaps.data import load_data
@@ -60,6 +71,7 @@ class Split:
     _labels: Callable[[], np.ndarray]
     _stored: Callable[[np.ndarray], np.ndarray]
     _name: Callable[[int], str]
+    _identities: Callable[[], Identities]
     groups: np.ndarray | None = None
     _drawing: Drawing | None = None
 
@@ -73,6 +85,11 @@ class Split:
     def labels(self) -> torch.Tensor:
         """Class indices, int64 [N]; for multi-label data, bool [N,J]."""
         return torch.from_numpy(self._labels())
+
+    @cached_property
+    def identities(self) -> Identities:
+        """What copies, groups and the cases that a run has seen are found by."""
+        return self._identities()
 
     def images(self, indices: Indices) -> torch.Tensor:
         """The chosen images, as a new float32 tensor [B,C,H,W] in 0..1.
@@ -117,6 +134,7 @@ class Split:
             _labels=lambda: self.labels.numpy()[rows],
             _stored=lambda chosen: self._stored(rows[chosen]),
             _name=lambda index: self._name(int(rows[index])),
+            _identities=lambda: Identities(*(column[rows] for column in self.identities)),
             groups=None if self.groups is None else self.groups[rows],
             _drawing=whole and (lambda chosen, seed: whole(rows[chosen], seed)),
         )
@@ -154,8 +172,9 @@ class Split:
         for start in range(0, len(self), step):
             digest.update(self._stored(self._rows(slice(start, start + step))).tobytes())
 
-    def _followed_by(self, other: "Split") -> "Split":
-        count = len(self)
+    def followed_by(self, other: "Split") -> "Split":
+        """The cases of both."""
+        count, both = len(self), (self, other)
 
         def stored(rows: np.ndarray) -> np.ndarray:
             images, mine = np.empty((len(rows), *self._shape), np.float32), rows < count
@@ -163,13 +182,23 @@ class Split:
             images[~mine] = as_unit(other._stored(rows[~mine] - count))
             return images
 
-        groups = [split.groups for split in (self, other) if split.groups is not None]
+        def identities() -> Identities:
+            return Identities(*map(np.concatenate, zip(*(s.identities for s in both), strict=True)))
+
+        groups = None
+        if self.groups is not None or other.groups is not None:
+            alone = np.split(
+                np.char.add("case ", np.arange(count + len(other)).astype(str)), [count]
+            )
+            pairs = zip(both, alone, strict=True)
+            groups = np.concatenate([own if s.groups is None else s.groups for s, own in pairs])
         return replace(
             self,
             _labels=lambda: torch.cat([self.labels, other.labels]).numpy(),
             _stored=stored,
             _name=lambda index: self._name(index) if index < count else other._name(index - count),
-            groups=np.concatenate(groups) if len(groups) == 2 else None,
+            _identities=identities,
+            groups=groups,
             _drawing=None,
         )
 
@@ -190,6 +219,9 @@ class Data:
             not used.
         ignored_options: The keywords of `load_data` that came with a run's classes and
             preprocessing, and do not apply to this source.
+        grouping: Which groups count: "found" for all that the data shows; "none"; or "named" for
+            only those that an option or an array names, as some stored runs need. While it is
+            "pending", as with a run's classes and preprocessing, the splits may still share some.
 
     Examples:
         >>> from torchcaps.data import load_data
@@ -207,6 +239,7 @@ class Data:
     source: str
     summary: tuple[str, ...] = ()
     ignored_options: tuple[str, ...] = ()
+    grouping: Grouping | Literal["pending"] = "found"
 
     @property
     def task(self) -> Task:
@@ -221,7 +254,7 @@ class Data:
     def fingerprint(self) -> str:
         """A hash of the class names and of every training and validation pixel, label and group.
 
-        It does not depend on the test split, nor on where the files lie.
+        It does not depend on where the files lie, nor on a test split that shares nothing.
         """
         digest = hashlib.sha256(ascii(self.class_names).encode())
         for split in (self.train, self.validation):
@@ -233,7 +266,8 @@ class Data:
     def with_validation(self, fraction: float, *, seed: int, limit: int | None = None) -> "Data":
         """Set aside a share of each class, unless the source has its own validation split.
 
-        Groups are taken whole, so with groups the share is only approximate.
+        Groups are taken whole, one at least of every class that can spare one, so with groups the
+        share is only approximate.
 
         Args:
             fraction: The share of the training images, at least 0 and below 1.
@@ -248,21 +282,30 @@ class Data:
             raise TorchcapsError(f"the validation share must be from 0 to below 1, not {fraction}")
         if self.validation is not None or self.train is None or fraction == 0:
             return self
+        return self.validating(self.validation_mask(fraction, seed, limit))
+
+    def validation_mask(self, fraction: float, seed: int, limit: int | None) -> np.ndarray:
+        """The training images that `with_validation` takes, as bool [N]."""
+        assert self.train is not None
         count = max(1, round(fraction * len(self.train)))
         count = count if limit is None else min(count, limit)
         labels, groups = self.train.labels, self.train.groups
         if groups is None:
-            taken = splitting.hold_out(self.task, labels, count, seed)
-        else:
-            taken = splitting.hold_out_groups(self.task, labels, groups, count, limit, seed)
-        if not taken.any():
+            return splitting.hold_out(self.task, labels, count, seed)
+        return splitting.hold_out_groups(
+            self.task, labels, groups, count, limit, seed, every_class=self.grouping != "named"
+        )
+
+    def validating(self, taken: np.ndarray) -> "Data":
+        """The data with the marked training images, if there are any, as its validation split."""
+        if self.train is None or not taken.any():
             return self
         return replace(self, train=self.train.subset(~taken), validation=self.train.subset(taken))
 
     def without_groups(self) -> "Data":
         """The same data as if it had no groups, also in its fingerprint."""
         splits: dict[str, Any] = {n: replace(s, groups=None) for n, s in self.splits.items()}
-        return replace(self, **splits)
+        return replace(self, **splits, grouping="none")
 
     def fold_indices(self, count: int, *, seed: int) -> list[np.ndarray]:
         """The rows of each of `folds`, among the training images and then the validation images."""
@@ -273,7 +316,8 @@ class Data:
             raise TorchcapsError(f"{self.source} has no training images to divide into folds")
         if splits[0].is_generated:
             raise TorchcapsError(f"{self.source} is generated, so its folds would share digits")
-        if len({split.groups is None for split in splits}) > 1:
+        stated = {s.groups is not None and (s.identities.group != "").any() for s in splits}
+        if len(stated) > 1:
             raise TorchcapsError(
                 f"{self.source}: folds need groups for both the training and the validation "
                 "images, or for neither"
@@ -316,4 +360,4 @@ class Data:
 
     def _pooled(self) -> Split:
         splits = [split for split in (self.train, self.validation) if split is not None]
-        return splits[0] if len(splits) == 1 else splits[0]._followed_by(splits[1])
+        return splits[0] if len(splits) == 1 else splits[0].followed_by(splits[1])

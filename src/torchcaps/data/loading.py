@@ -1,6 +1,5 @@
 """`load_data`: source, manifests, preprocessing, and splits that share their classes."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -9,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from torchcaps.data import labels
-from torchcaps.data.cache import Store
+from torchcaps.data import groups, labels
+from torchcaps.data.cache import PatientDecoder, Store
 from torchcaps.data.damage import naming_damaged, without_damaged
-from torchcaps.data.dataset import Data, Split
-from torchcaps.data.decoding import Decoder
+from torchcaps.data.dataset import Data, Grouping, Identities, Split
 from torchcaps.data.fitting import Survey, common_background
 from torchcaps.data.listing import SPLITS, suffix
-from torchcaps.data.manifest import Drawing, Layers, Manifest, Manifests, Stack, rows_per_chunk
+from torchcaps.data.manifest import Drawing, Layers, Manifest, Stack, rows_per_chunk
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
 from torchcaps.data.sample import BYTE, UNIT, Sample, Shape
@@ -24,7 +22,7 @@ from torchcaps.data.sources.opening import by_split_name, describe, open_source
 from torchcaps.data.transforms.intensity import as_unit
 from torchcaps.data_options import ABOUT, DataOptions, ReadingOptions
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, printable, warn
+from torchcaps.messages import format_list, printable
 from torchcaps.tasks import Task, task_for
 
 _SPECIAL = {name for name in ReadingOptions.names() if ABOUT[name]["applies_to"]}
@@ -48,6 +46,9 @@ def load_data(
     An option that does not apply to the source is an error. With both `class_names` and
     `preprocessing` it may be a run's, for other data, and is only listed in `ignored_options`.
 
+    The cases of one stated group or patient, and copies, are one group. A group that two of the
+    source's splits share leaves the training side. `groups=False` turns all of that off.
+
     Args:
         source: A path; `"mnist-sample"`, `"mnist"`, `"fashion-mnist"` or `"cifar10"`; a pair
             (images, labels) or a triple (images, labels, groups); a torch `Dataset` of
@@ -68,10 +69,29 @@ def load_data(
         >>> data.class_names, data.train.labels.tolist(), data.preprocessing.shape
         (('2', '10'), [1, 0, 1], (1, 16, 24))
     """
+    return read_data(source, class_names=class_names, preprocessing=preprocessing, **options)
+
+
+def read_data(
+    source: Any,
+    grouping: Grouping = "found",
+    /,
+    *,
+    class_names: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
+    **options: Any,
+) -> Data:
+    """`load_data`, with only the groups that count for a stored run."""
     asked = DataOptions.of(options)
     first = next(iter(by_split_name(source).values())) if isinstance(source, Mapping) else source
     earlier = first.preprocessing if isinstance(first, Data) else None
     request = _request(asked, class_names, preprocessing, earlier)
+    if asked.groups is False:
+        grouping = "none"
+    elif isinstance(first, Data) and not asked.groups and grouping == "found":
+        grouping = "found" if first.grouping == "pending" else first.grouping
+    if grouping != "found" and not (request.group_column or request.group_folders):
+        request = replace(request, groups=False)
     if earlier is not None:  # its values are scaled already
         if request.pixel_range not in (None, earlier.pixel_range):
             _refuse(["pixel_range"], first, request)
@@ -79,9 +99,13 @@ def load_data(
         preprocessing = preprocessing or replace(earlier, shape=shape, fit=asked.fit or earlier.fit)
     if isinstance(source, Data) and _is_ready(source, request, preprocessing):
         _refuse(_unused(request, []), source, request)
-        return source
+        if source.grouping == grouping:
+            return source
+        if grouping == "named":
+            source = replace(source, **{n: _as_stated(each) for n, each in source.splits.items()})
+        return _grouped(source, grouping, request)
 
-    found, decoder = open_source(source, request), Decoder(request)
+    found, decoder = open_source(source, request), PatientDecoder(request)
     manifests = {name: found[name] for name in SPLITS if name in found}
     # With a run's settings the caller is probably evaluating, and may never read the rest.
     needed = ["test"] if request.from_run and "test" in manifests else list(manifests)
@@ -89,7 +113,7 @@ def load_data(
     _refuse(ignored, source, request)
     if request.skip_damaged:
         manifests = without_damaged(manifests, decoder)
-    leading, notes = manifests[needed[0]], _group_notes({n: manifests[n] for n in needed})
+    leading, notes = manifests[needed[0]], list[str]()
     assert leading.labels is not None
     classes = request.class_names or labels.class_list(leading.labels, leading.title)
     task = task_for(leading.labels.several if asked.multi_label is None else asked.multi_label)
@@ -103,7 +127,13 @@ def load_data(
             if not survey.ranges and request.pixel_range not in (None, BYTE):
                 _refuse(["pixel_range"], source, request)
         splits = {
-            name: _split(Store(each, settings, decoder), classes, task, is_late=name not in needed)
+            name: _split(
+                Store(each, settings, decoder),
+                classes,
+                task,
+                _loaded(source, name),
+                is_late=name not in needed,
+            )
             for name, each in manifests.items()
         }
         for name in needed:  # a mistake in any label or file shows now, and not after training
@@ -116,7 +146,7 @@ def load_data(
         images = split.images(np.linspace(0, len(split) - 1, count).astype(np.int64))
         settings = replace(settings, background=common_background(images.numpy()))
     lines = [*(line for each in manifests.values() for line in each.notes), *decoder.notes, *notes]
-    return Data(
+    data = Data(
         train=splits.get("train"),
         validation=splits.get("validation"),
         test=splits.get("test"),
@@ -127,6 +157,33 @@ def load_data(
         summary=tuple(dict.fromkeys(map(printable, lines))),
         ignored_options=tuple(ignored),
     )
+    return _grouped(data, grouping, request)
+
+
+def _grouped(data: Data, grouping: Grouping, request: Request) -> Data:
+    if grouping == "none":
+        return data.without_groups()
+    if grouping == "named":
+        return replace(data, grouping=grouping)
+    data = replace(data, grouping="pending")
+    if request.from_run:  # whoever scores it knows better which cases to leave out
+        return groups.with_groups(data, ["test"] if data.test else list(data.splits))
+    return groups.separated(data)
+
+
+def _as_stated(split: Split) -> Any:
+    if split.groups is None:
+        return split
+    stated = split.identities.group
+    return replace(split, groups=stated if (stated != "").all() else None)
+
+
+def _loaded(source: Any, name: str) -> Split | None:
+    """The split that is being converted again, if it was loaded before."""
+    source = by_split_name(source)[name] if isinstance(source, Mapping) else source
+    if not isinstance(source, Data):
+        return None
+    return source.splits.get(name) or next(iter(source.splits.values()))
 
 
 def _request(
@@ -214,20 +271,9 @@ def _refuse(unused: Sequence[str], source: Any, request: Request) -> None:
         raise TorchcapsError(f"{unused[0]} does not apply to {what}: it is for {purpose}")
 
 
-def _group_notes(manifests: Manifests) -> list[str]:
-    groups = {n: set(m.groups.tolist()) for n, m in manifests.items() if m.groups is not None}
-    shared = [
-        f"{len(both):,} in both {one} and {other} ({format_list(sorted(both), 3)})"
-        for one, other in itertools.combinations(groups, 2)
-        if (both := groups[one] & groups[other])
-    ]
-    if shared:
-        warn(f"the data's own splits share groups, which flatters the scores: {'; '.join(shared)}")
-    counts = ", ".join(f"{len(groups.get(name, ())) or 'none'} in {name}" for name in manifests)
-    return [f"Groups: {counts}."] if groups else []
-
-
-def _split(store: Store, classes: tuple[str, ...], task: Task, *, is_late: bool) -> Split:
+def _split(
+    store: Store, classes: tuple[str, ...], task: Task, before: Split | None, *, is_late: bool
+) -> Split:
     """A split that `is_late` is only checked and decoded if it is ever read."""
     manifest, found = store.manifest, store.manifest.labels
     assert found is not None
@@ -241,12 +287,21 @@ def _split(store: Store, classes: tuple[str, ...], task: Task, *, is_late: bool)
         store.decoder.caveats.warn()
         return read
 
+    @cache
+    def identities() -> Identities:
+        stored, blank = reader(), np.full(len(manifest), "")
+        stated = blank if manifest.groups is None else manifest.groups, store.patients or blank
+        if before is not None:
+            stated = before.identities.group, before.identities.patient
+        return groups.identify(stored, store.settings.shape, *stated)
+
     return Split(
         task,
         store.settings.shape,
         cache(partial(labels.encode, found, classes, task, manifest.where)),
         lambda rows: reader()(rows),
         manifest.name,
+        identities,
         manifest.groups,
         manifest.draw and _drawing(manifest.draw, found.names, classes, store.settings),
     )

@@ -38,9 +38,19 @@ def hold_out(task: Task, labels: Tensor, count: int, seed: int) -> np.ndarray:
 
 
 def hold_out_groups(
-    task: Task, labels: Tensor, groups: np.ndarray, count: int, limit: int | None, seed: int
+    task: Task,
+    labels: Tensor,
+    groups: np.ndarray,
+    count: int,
+    limit: int | None,
+    seed: int,
+    *,
+    every_class: bool,
 ) -> np.ndarray:
-    """Mark whole groups with about `count` cases, and never a class's last ones."""
+    """Mark whole groups with about `count` cases, and never a class's last ones.
+
+    With `every_class`, each class that can spare a group gives one, even if that makes more.
+    """
     codes, strata = _shuffled_codes(groups, seed), task.strata(labels).numpy()
     taken, share = np.zeros(len(labels), bool), count / len(labels)
     most = min(_MAX_SLICES, codes.max() + 1, np.bincount(strata).max())
@@ -52,14 +62,29 @@ def hold_out_groups(
         chosen = codes[:0]
     members = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
     left, room = task.class_counts(labels), len(labels) if limit is None else limit
-    # If none of the chosen groups can be spared, any other one will do.
-    for place, code in enumerate([*chosen, *range(len(members))]):
-        if place >= len(chosen) and taken.any():
-            break
+
+    def take(code: int) -> bool:
+        nonlocal left, room
         rows = members[code]
+        if len(rows) > room or taken[rows[0]]:
+            return False
         counts = task.class_counts(labels[rows], len(left))
-        if len(rows) <= room and (left > counts)[counts > 0].all():
+        if can_spare := bool((left > counts)[counts > 0].all()):
             taken[rows], left, room = True, left - counts, room - len(rows)
+        return can_spare
+
+    if every_class:
+        cases, classes = (each.numpy() for each in task.pairs(labels))
+        order = np.lexsort((codes[cases], ~np.isin(codes[cases], chosen)))  # the chosen first
+        owners, classes, sizes = codes[cases][order], classes[order], left
+        for index in sizes.argsort(stable=True).tolist():
+            if left[index] == sizes[index]:
+                any(map(take, dict.fromkeys(owners[classes == index].tolist())))
+    for code in chosen:
+        if not every_class or taken.sum() < count:
+            take(code)
+    if not taken.any():  # none of the chosen groups can be spared, so any other one will do
+        any(map(take, range(len(members))))
     return taken
 
 
@@ -75,6 +100,9 @@ def assign_folds(
     codes = np.arange(len(labels)) if groups is None else _shuffled_codes(groups, seed)
     rows, classes = (each.numpy() for each in task.pairs(labels))
     unit = "image" if groups is None else "group"
+    way_on = (
+        "" if groups is None else "; use fewer folds, or --no-groups to divide groups and copies"
+    )
 
     def spread(owners: np.ndarray) -> np.ndarray:
         """How many different owners each class has."""
@@ -84,7 +112,7 @@ def assign_folds(
         if 0 < found < count:
             raise TorchcapsError(
                 f"{count} folds need at least {count} {unit}s of each class, "
-                f"but the class {name!r} has {found}"
+                f"but the class {name!r} has {found}{way_on}"
             )
     strata = task.strata(labels).numpy()
     if np.bincount(strata).max() < count:  # too few of any one kind to stratify by
@@ -97,7 +125,7 @@ def assign_folds(
                 "leaves none to train on; use fewer folds or another seed"
             )
     if len(np.unique(folds)) < count:
-        raise TorchcapsError(f"there are too few {unit}s to fill {count} folds")
+        raise TorchcapsError(f"there are too few {unit}s to fill {count} folds{way_on}")
     return folds
 
 

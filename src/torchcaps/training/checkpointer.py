@@ -64,7 +64,7 @@ class Checkpointer:
         self._unwritten: tuple[dict[str, Tensor], int] | None = None
         self._saved_at, self._cost = time.monotonic(), 0.0
 
-    def begin(self, training: dict[str, Any], digests: Digests, init: Path | None) -> TrainState:
+    def begin(self, training: dict[str, Any], digests: Digests) -> TrainState:
         """Restores a resumed run's last checkpoint, and writes the record in today's format."""
 
         def write() -> None:
@@ -77,7 +77,7 @@ class Checkpointer:
 
         state = self._restore() if self._resumes else TrainState()
         self._on_rank_zero(write)
-        self._write(lambda: write_digests(self._folder, digests, init=init))
+        self._write(lambda: write_digests(self._folder, digests))
         return state
 
     def _restore(self) -> TrainState:

@@ -5,15 +5,25 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchcaps.checkpoint import Run, load
-from torchcaps.data import Data, load_data
+from torchcaps.checkpoint.digests import Digests, seen_in, with_trained_groups
+from torchcaps.checkpoint.provenance import data_record, seen_by
+from torchcaps.data import Data, Preprocessing, load_data
+from torchcaps.data.groups import whole_groups
+from torchcaps.data.sample import BYTE, UNIT
+from torchcaps.data.transforms.colour import has_colour
+from torchcaps.data.transforms.intensity import as_bytes
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
 from torchcaps.models.adaptation import format_size
 from torchcaps.models.config import FROM_DATA
+from torchcaps.training.recipe import Recipe
+
+_SURVEYED = 200  # Images, which show whether the data has colour.
 
 
 def weights_fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
@@ -21,6 +31,43 @@ def weights_fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
     for tensor in weights.values():
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def with_new_validation(data: Data, earlier: Digests, recipe: Recipe, seed: int) -> Data:
+    """Validates on what earlier runs validated on, and on a share of what is new to them."""
+    split, by_group = data.validation or data.train, data.grouping != "none"
+    if split is None or not (data.validation or recipe.validation):
+        return data
+    seen = seen_in(split, earlier, by_group=by_group, blanks=split.groups is None)
+    if seen.trained.any():
+        count = f"{seen.trained.sum():,}"
+        notice("The weights were trained on %s of the cases, which are not validated on.", count)
+    if data.validation is not None:
+        rest = None if seen.trained.all() else split.subset(~seen.trained)
+        return replace(data, validation=rest)
+    new, taken = np.flatnonzero(~seen.met), seen.met & ~seen.trained
+    if len(new):
+        fresh = replace(data, train=split.subset(new))
+        taken[new] = fresh.validation_mask(recipe.validation, seed, recipe.validation_limit)
+    # A class that would have nothing left to train on gets its cases back.
+    cases, classes = (each.numpy() for each in data.task.pairs(split.labels))
+    needed = np.isin(np.arange(len(split)), cases[~np.isin(classes, classes[~taken[cases]])])
+    return data.validating(taken & ~whole_groups(split, needed))
+
+
+def _has_no_scale_for(fitted: Preprocessing, run: Preprocessing) -> bool:
+    """Whether a run of ordinary pictures meets values of another kind, such as 12-bit ones."""
+    is_new = fitted.pixel_range not in (UNIT, BYTE) and fitted.pixel_type != run.pixel_type
+    return run.dims == 2 and run.pixel_range in (UNIT, BYTE) and is_new
+
+
+def _is_convertible(fitted: Preprocessing, kept: Preprocessing) -> bool:
+    """Whether inputs that `fitted` has scaled can still be given the scale of `kept`."""
+    if kept.dims == 2:
+        are_usual = {fitted.pixel_range, kept.pixel_range} <= {UNIT, BYTE}
+        stand_in = are_usual and fitted.pixel_type != kept.pixel_type
+        return stand_in or fitted.pixel_range == kept.pixel_range
+    return kept.dims == 1 or fitted == kept
 
 
 class InitialWeights:
@@ -35,16 +82,53 @@ class InitialWeights:
         return weights_fingerprint(self._weights)
 
     def load_data(self, source: Any, options: Mapping[str, Any]) -> Data:
-        """The new data, with its own classes and pixel range, in the shape that the run takes."""
-        before = self.run.preprocessing
-        fixed = {"dims": before.dims, "image_size": before.shape[1:], "fit": before.fit}
-        data = load_data(source, **{**fixed, **options})
-        if data.preprocessing.shape[1:] != before.shape[1:]:
+        """The new data with its own classes and, by default, the run's preprocessing."""
+        before, known = self.run.preprocessing, data_record(self.run)
+        scales = {name for name in ("pixel_range", "spacing", "intensity") if options.get(name)}
+        anew = scales & known.other_preprocessing(options) if known else scales
+        kept = replace(before, fit=options.get("fit") or before.fit)
+        size = options.get("image_size") or before.shape[1:]
+        if np.ravel(size).tolist() not in (list(before.shape[1:]), list({*before.shape[1:]})):
             raise TorchcapsError(
                 f"{self.run.path} takes images of {format_size(before.shape[1:])}: "
                 "leave out image_size"
             )
-        return load_data(data, preprocessing=replace(data.preprocessing, shape=before.shape))
+        if before.dims == 2 or anew or isinstance(source, Data):
+            fixed = {"dims": before.dims, "image_size": before.shape[1:], "fit": before.fit}
+            data = load_data(source, **{**fixed, **options})
+            self._check_colour(data)
+            fitted = replace(data.preprocessing, shape=before.shape)
+            if before.fit != "content":  # Then it changes no input, and only describes the data.
+                kept = replace(kept, background=fitted.background)
+            if anew or "preprocessing" in options or _has_no_scale_for(fitted, before):
+                kept = fitted
+            if _is_convertible(fitted, kept):
+                return load_data(data, preprocessing=kept)
+            if isinstance(source, Data):
+                raise TorchcapsError(
+                    f"{data.source} was loaded at another scale than {self.run.path} has: pass its "
+                    "source, or load it with `preprocessing=read_run(run).preprocessing`"
+                )
+        notice("The data keeps the scale of %s.", self.run.path)
+        return load_data(source, **{"preprocessing": kept, **options})
+
+    def _check_colour(self, data: Data) -> None:
+        train, settings = data.train, data.preprocessing
+        is_greyed = (settings.dims, settings.shape[0], self.run.preprocessing.shape[0]) == (2, 3, 1)
+        if train is None or not is_greyed or settings.fit == "content":
+            return
+        for row in np.linspace(0, len(train) - 1, min(len(train), _SURVEYED)).astype(int):
+            if has_colour(as_bytes(train.images([row])[0].numpy())):
+                raise TorchcapsError(
+                    f"{self.run.path} takes grey images, and would lose the colour of "
+                    f"{train.name(row)}. Train without --init; or, if colour does not matter, "
+                    "make the images grey, or give --fit content for ink on paper"
+                )
+
+    def seen(self, data: Data) -> Digests | None:
+        """What the run saw, and every run that it was fine-tuned from."""
+        digests = seen_by(self.run, data)
+        return digests and with_trained_groups(digests, data)
 
     def options(self, data: Data) -> dict[str, Any]:
         """The run's model options, but for those that have to be chosen anew."""

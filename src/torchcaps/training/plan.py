@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from torchcaps.checkpoint import Run, layout
+from torchcaps.checkpoint.digests import Digests
 from torchcaps.checkpoint.model import check_reloads
+from torchcaps.checkpoint.provenance import data_record
 from torchcaps.data import Data, Split
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list
@@ -17,6 +19,7 @@ from torchcaps.ops.backends import Backend
 from torchcaps.settings import flattened, parse, prefixed
 from torchcaps.training import seeds
 from torchcaps.training.batches import epoch_rows
+from torchcaps.training.finetuning import with_new_validation
 from torchcaps.training.recipe import Recipe
 from torchcaps.training.request import Request
 
@@ -27,12 +30,16 @@ _MIN_SHIFT_LIMIT = 64
 
 @dataclass(frozen=True)
 class Plan:
-    """A fresh model, the data with its validation split, and the recipe fitted to that data."""
+    """A fresh model, the data with its validation split, and the recipe fitted to that data.
+
+    `earlier` is what the weights that it starts from have seen.
+    """
 
     model: Classifier
     data: Data
     train: Split
     recipe: Recipe
+    earlier: Digests | None = None
 
 
 def make_plan(
@@ -48,14 +55,20 @@ def make_plan(
             recipe = parse(Recipe, previous.training["recipe"])
     if len(loaded.train or ()) < recipe.validation_from:
         recipe = replace(recipe, validation=0.0)
-    data = loaded.with_validation(recipe.validation, seed=seed, limit=recipe.validation_limit)
+    if previous is None and "validation_limit" not in request.recipe.overrides:
+        recipe = _with_room_for_every_class(recipe, loaded)
+    earlier, known = initial and initial.seen(loaded), data_record(previous)
+    if earlier and (known is None or known.avoids_seen):
+        data = with_new_validation(loaded, earlier, recipe, seed)
+    else:
+        data = loaded.with_validation(recipe.validation, seed=seed, limit=recipe.validation_limit)
     assert data.train is not None
     if previous is None:
         recipe = recipe.fitted(len(epoch_rows(data.train.labels, recipe.balance)))
     # Weights that were learned elsewhere expect the pixels as they were there.
     centre = recipe.centre and initial is None
     options = previous.options if previous else _options(name, data, recipe, centre=centre)
-    if previous is not None and not (previous.path / layout.STATE).exists():
+    if previous is not None and initial is None and not (previous.path / layout.STATE).exists():
         # No checkpoint holds the pretrained weights yet, so they are fetched again.
         fetched = model_entry(name).config.replaces_download
         options = {key: value for key, value in options.items() if key not in fetched}
@@ -67,10 +80,19 @@ def make_plan(
         check_reloads(model)  # Now, and not after hours of training.
     if initial is not None:
         initial.copy_into(model)
-    plan = Plan(model, data, data.train, recipe)
+    plan = Plan(model, data, data.train, recipe, earlier)
     if previous is None:
         _check_settings(request.recipe.overrides, plan, loaded)
     return plan
+
+
+def _with_room_for_every_class(recipe: Recipe, data: Data) -> Recipe:
+    """With groups, the limit becomes an aim: a few large ones would fill it with few classes."""
+    train, limit = data.train, recipe.validation_limit
+    if train is None or train.groups is None or limit is None or len(train) <= limit:
+        return recipe
+    share = min(recipe.validation, limit / len(train))
+    return replace(recipe, validation=share, validation_limit=len(train))
 
 
 def _options(name: str, data: Data, recipe: Recipe, *, centre: bool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from torchcaps.checkpoint.record import read_record
 from torchcaps.checkpoint.shipped import SHIPPED
 from torchcaps.data import Data, load_data
+from torchcaps.data.groups import separated
 from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike
 from torchcaps.models.registry import default_model
@@ -33,8 +34,8 @@ class Request:
 
     def load_data(self, source: Any, options: Mapping[str, Any]) -> Data:
         if self.initial is not None:
-            return self.initial.load_data(source, options)
-        return load_data(source, **options)
+            return separated(self.initial.load_data(source, options))
+        return separated(load_data(source, **options))
 
 
 def make_request(

@@ -1,6 +1,7 @@
 """Whether a folder may be trained into, and whether a command continues the run in it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from torchcaps.checkpoint import Run
 from torchcaps.checkpoint.folder import holds_run, holds_staged, staging
 from torchcaps.checkpoint.provenance import data_record
 from torchcaps.checkpoint.record import read_record
+from torchcaps.data import Data
+from torchcaps.data.loading import read_data
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import warn
 from torchcaps.settings import flattened
@@ -51,6 +54,20 @@ def run_to_resume(
     if refusal and not overwrite:
         raise TorchcapsError(f"{folder} {refusal}. --init starts a new run from its weights.")
     return None if refusal else run
+
+
+def data_as_recorded(run: Run, source: Any, options: Mapping[str, Any]) -> Data | None:
+    """The data with the run's own preprocessing and groups; None unless that is its data.
+
+    Fitting anew would not do, as what is chosen by default may have changed since.
+    """
+    known = data_record(run)
+    if known is None or (known.options is not None and known.other_preprocessing(options)):
+        return None
+    keywords = {"preprocessing": run.preprocessing, **options}
+    with suppress(TorchcapsError):  # Reading it afresh shows what is wrong.
+        return known.as_trained(read_data(source, known.grouping, **keywords))
+    return None
 
 
 def _reason_to_refuse(run: Run, request: Mapping[str, Any], fingerprint: str | None) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchcaps.messages import NOUNS, notice, warn
+from torchcaps.messages import NOUNS, format_list, notice, warn
 from torchcaps.models.adaptation import format_size
 from torchcaps.training.batches import epoch_rows
 from torchcaps.training.plan import Plan
@@ -55,6 +55,16 @@ def _announce_data(plan: Plan) -> None:
     hidden = len(classes) - _MAX_CLASSES_SHOWN
     more = f" and {hidden:,} more" if hidden > 0 else ""
     notice("Classes: %s%s.", ", ".join(classes[:_MAX_CLASSES_SHOWN]), more)
+    if single := [name for name, n in zip(data.class_names, counts, strict=True) if n == 1]:
+        warn(
+            f"a class of one sample can hardly be learned, and never checked: {format_list(single)}"
+        )
+    if data.validation is not None:
+        held = data.task.class_counts(data.validation.labels, len(counts)).tolist()
+        if absent := [name for name, n in zip(data.class_names, held, strict=True) if not n]:
+            notice(
+                "Validation says nothing of %s: it has no such %s.", format_list(absent, 30), kind
+            )
     if (count := len(epoch_rows(plan.train.labels, recipe.balance))) > len(plan.train):
         notice("Rare classes are repeated, which makes an epoch %s %s.", f"{count:,}", kind)
     if data.validation is None and recipe.validation:

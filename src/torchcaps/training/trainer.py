@@ -10,10 +10,9 @@ from typing import Any
 
 from torchcaps import files
 from torchcaps.checkpoint import Run, layout, read_run
-from torchcaps.checkpoint.digests import Digests
+from torchcaps.checkpoint.digests import Digests, digests_of
 from torchcaps.checkpoint.folder import locked, remove
-from torchcaps.checkpoint.provenance import data_record, describe_data
-from torchcaps.checkpoint.shipped import run_folder
+from torchcaps.checkpoint.provenance import describe_data
 from torchcaps.devices import fork_rng, host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice
@@ -56,7 +55,8 @@ def train(
             (images, labels), a torch `Dataset`, or a dict of splits.
         out: The run folder.
         seed: Decides the first weights, the validation split and every later draw.
-        init: A run to take the weights from. The new data may have other classes.
+        init: A run to take the weights and the preprocessing from. The new data may have other
+            classes. What that run trained on is never validated on.
         resume: Whether to continue the run in `out`, if there is one.
         overwrite: Whether to replace the run in `out`, if there is one that is not resumed.
         callbacks: Each is called with an `Epoch` after that epoch's validation, in the first
@@ -93,12 +93,12 @@ def train(
             group.device, options.precision, options.backend, group.world_size
         )
         # Before the data is read, which can take minutes.
-        recorded = data_record(group.on_rank_zero(lambda: look(None)))
-        loaded = request.load_data(data, options.data_options)
+        stored = group.on_rank_zero(lambda: look(None))
+        loaded = stored and resuming.data_as_recorded(stored, data, options.data_options)
+        fingerprint = stored.training["data"]["fingerprint"] if stored and loaded else None
+        loaded = loaded or request.load_data(data, options.data_options)
         check_trainable(loaded)
-        if ungrouped := recorded is not None and recorded.is_ungrouped(loaded):
-            loaded = loaded.without_groups()
-        fingerprint = loaded.fingerprint()
+        fingerprint = fingerprint or loaded.fingerprint()
         if group.on_rank_zero(lambda: fingerprint) != fingerprint:
             raise TorchcapsError(f"{loaded.source} differs from the first process's data")
         group.on_rank_zero(lambda: stack.enter_context(locked(folder)))
@@ -108,14 +108,16 @@ def train(
 
         plan = make_plan(request, loaded, options.backend, previous)
         request = replace(request, initial=None)  # Frees its weights.
-        described, digests = describe_data(
+        described = describe_data(
             plan.data,
             data,
             options.data_options,
+            loaded=loaded,
             folder=folder,
             fingerprint=fingerprint,
-            uses_groups=not ungrouped,
+            resumed=previous,
         )
+        digests = digests_of(plan.data, plan.earlier)
         training = {
             "finished": False,
             "kept_epoch": None,
@@ -141,7 +143,7 @@ def _carry_out(
     callbacks: Sequence[Callback],
 ) -> None:
     """Starts or resumes the training in a folder that is locked."""
-    machine, init = training["machine"], training["init"]
+    machine = training["machine"]
     learner = Learner(plan.model, plan.recipe, training["seed"], machine["precision"], group)
     with (
         closing(learner),
@@ -149,7 +151,7 @@ def _carry_out(
             Checkpointer(folder, learner, options.checkpoint_seconds, previous)
         ) as checkpointer,
     ):
-        state = checkpointer.begin(training, digests, None if init is None else run_folder(init))
+        state = checkpointer.begin(training, digests)
         if group.is_rank_zero:
             announce(plan, machine)
             if previous is not None and state.step:

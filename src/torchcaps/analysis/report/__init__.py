@@ -13,6 +13,7 @@ from torchcaps.data_options import ReadingOptions
 from torchcaps.devices import host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.figures import positive_index
+from torchcaps.inference.unseen import SplitName, caution
 
 
 @host_by_default()
@@ -20,6 +21,7 @@ def make_report(
     run: files.PathLike,
     data: Any = None,
     *,
+    split: SplitName | None = None,
     out: files.PathLike | None = None,
     compare: files.PathLike | None = None,
     samples: int | None = None,
@@ -30,11 +32,14 @@ def make_report(
     progress: bool = True,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Analyses a run on the test split of `data`, or on all of it if it has none.
+    """Analyses a run on the cases that `evaluate` scores.
+
+    If the weights have seen every case, the report shows no scores.
 
     Args:
         run: A run folder.
         data: Anything that `torchcaps.data.load_data` reads. By default the run's own.
+        split: As for `evaluate`.
         out: The HTML file to write, if any.
         compare: Another run with the same classes, shown beside this one.
         samples: The images on which robustness is measured; equivariance takes half as many.
@@ -68,11 +73,16 @@ def make_report(
         if not _is_html(page):
             raise TorchcapsError(f"the report is an HTML page, so {page} must end in .html")
     options = ReadingOptions.of(reading).given()
-    subject = open_subject(run, data, options, device)
+    subject = open_subject(run, data, options, split, device)
     positive = (
         None if positive_class is None else positive_index(subject.model, str(positive_class))
     )
-    other = None if compare is None else open_compared(compare, subject, device)
+    other = None
+    if compare is not None:
+        subject, other = open_compared(compare, subject, split, device)
+    subject.cases.announce()
+    if not subject.cases.can_be_scored:
+        caution("The report shows no scores: %s", subject.cases.why_none())
     if image is not None and not 0 <= image < len(subject.split):
         raise TorchcapsError(f"image must be from 0 to {len(subject.split) - 1}, not {image}")
     findings = gather(subject, other, samples=samples, image=image, seed=seed, progress=progress)

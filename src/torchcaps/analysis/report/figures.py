@@ -23,7 +23,7 @@ Figures = dict[str, Any]
 
 def figures(findings: Findings, positive: int | None = None) -> Figures:
     """A section that does not apply is None, and so is a number that is not defined."""
-    subject = findings.subject
+    subject, is_scored = findings.subject, findings.subject.cases.can_be_scored
     return _plain(
         {
             "torchcaps_version": torchcaps.__version__,
@@ -38,14 +38,14 @@ def figures(findings: Findings, positive: int | None = None) -> Figures:
             "multi_label": subject.run.multi_label,
             "seed": findings.seed,
             "training": subject.run.metrics or None,
-            "evaluation": _evaluation(findings, positive),
-            "mistakes": _mistakes(findings),
+            "evaluation": _evaluation(findings, positive) if is_scored else None,
+            "mistakes": _mistakes(findings) if is_scored else None,
             "evidence": _evidence(findings),
             "familiarity": _familiarity(findings),
             **_decoded(findings),
             "routing": _routing(findings),
             "equivariance": _equivariance(findings),
-            "robustness": _robustness(findings),
+            "robustness": _robustness(findings) if is_scored else None,
         }
     )
 

@@ -71,7 +71,9 @@ def gather(
     budget = plan([run.model for run in runs.values()], samples)
     sample = choose(split.labels, split.task, budget, image=image, seed=seed)
     followed = _followed(runs, seed) if len(sample.moved) else {}
-    passes = len(sample.scored) + len(sample.distorted) * robustness.passes(budget.amounts)
+    is_scored = subject.cases.can_be_scored
+    passes = len(sample.distorted) * robustness.passes(budget.amounts) if is_scored else 0
+    passes += len(sample.scored)
     passes = len(runs) * passes + len(followed) * len(sample.moved) * equivariance.PASSES
     with ProgressBar("Analysing", passes, shown=progress, unit="passes") as bar:
         advance, present, rows = bar.advance, subject.present(sample.scored), sample.distorted
@@ -103,6 +105,7 @@ def gather(
                     progress=advance,
                 )
                 for key, run in runs.items()
+                if is_scored
             },
         )
 

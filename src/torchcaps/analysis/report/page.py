@@ -53,7 +53,7 @@ def render(findings: Findings, figures: Figures) -> str:
             aspect=pictures.aspect(shape),
             is_exact=figures["evidence"] and figures["evidence"]["method"] == VOTES,
             draws=draws,
-            roc_curves=_roc_curves(findings, figures),
+            roc_curves=figures["evaluation"] and _roc_curves(findings, figures),
             training_curves=_training_curves(figures["training"] or []),
             confused_pairs=_confused_pairs(findings.mistakes["run"].confusion),
             sheets=[

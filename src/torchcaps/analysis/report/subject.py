@@ -1,7 +1,7 @@
 """A run, together with the images that it is analysed on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from torchcaps.analysis.inference import Progress, array, batches
 from torchcaps.checkpoint import Run, load, read_run
 from torchcaps.data import Split
 from torchcaps.errors import TorchcapsError
-from torchcaps.inference.cases import Cases, open_cases
+from torchcaps.inference.cases import open_cases
 from torchcaps.inference.familiarity import familiarity
 from torchcaps.inference.scoring import finite, forward_batches
+from torchcaps.inference.unseen import Cases, SplitName
 from torchcaps.models import Classifier
 
 
@@ -44,6 +45,9 @@ class Subject:
     def split(self) -> Split:
         return self.cases.split
 
+    def keeping(self, kept: np.ndarray) -> "Subject":
+        return replace(self, cases=replace(self.cases, kept=kept))
+
     def present(self, rows: np.ndarray | slice) -> np.ndarray:
         """The labels of these images as bool [B, J]."""
         present = self.split.task.present(self.split.labels[rows], len(self.columns))
@@ -69,16 +73,22 @@ class Subject:
 
 
 def open_subject(
-    folder: files.PathLike, source: Any, options: Mapping[str, Any], device: str | torch.device
+    folder: files.PathLike,
+    source: Any,
+    options: Mapping[str, Any],
+    split: SplitName | None,
+    device: str | torch.device,
 ) -> Subject:
     """Loads a run, and its data as `evaluate` does."""
     run, model = read_run(folder), load(folder, device=device)
-    cases = open_cases(folder, source, options)
+    cases = open_cases(folder, source, options, split)
     return Subject(run=run, model=model, cases=cases, columns=np.arange(len(run.class_names)))
 
 
-def open_compared(folder: files.PathLike, main: Subject, device: str | torch.device) -> Subject:
-    """Another run on the same images, in its own preprocessing."""
+def open_compared(
+    folder: files.PathLike, main: Subject, split: SplitName | None, device: str | torch.device
+) -> tuple[Subject, Subject]:
+    """The main run and another, each in its own preprocessing, on the cases that suit both."""
     run = read_run(folder)
     refusal = f"{run.path} cannot be compared with {main.run.path}"
     if differing := sorted(set(run.class_names) ^ set(main.run.class_names)):
@@ -90,15 +100,17 @@ def open_compared(folder: files.PathLike, main: Subject, device: str | torch.dev
     other = Subject(
         run=run,
         model=load(folder, device=device),
-        cases=open_cases(folder, main.cases.source, main.cases.options),
+        cases=open_cases(folder, main.cases.source, main.cases.options, split),
         columns=np.array([run.class_names.index(name) for name in main.run.class_names]),
     )
-    if not np.array_equal(other.present(slice(None)), main.present(slice(None))) or any(
-        other.split.name(row) != main.split.name(row) for row in range(len(main.split))
+    ours, theirs = (each.keeping(np.ones_like(each.cases.kept)) for each in (main, other))
+    if not np.array_equal(theirs.present(slice(None)), ours.present(slice(None))) or any(
+        theirs.split.name(row) != ours.split.name(row) for row in range(len(ours.split))
     ):
         raise TorchcapsError(
             f"{refusal}: by its own options it reads other cases or labels from "
             f"{main.cases.data.source}. Give the flags that both should use, such as "
             "--label-column; runs of a comparison must be of the same fold"
         )
-    return other
+    both = main.cases.kept & other.cases.kept
+    return main.keeping(both), other.keeping(both)
