@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.datasets import as_bytes, noise, pixel_rows, write_class_folders, write_table
 from support.patients import write_patients
+from support.runs import train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.data import load_data
@@ -104,6 +105,11 @@ def test_a_group_in_two_of_the_sources_splits_leaves_the_training_side():
 def test_a_copy_of_a_test_image_is_not_trained_on_whatever_its_label():
     data = load_data({"train": (IMAGES[:40], LABELS[:40]), "test": (IMAGES[38:], 1 - LABELS[38:])})
     assert (as_bytes(data.train) == IMAGES[:38, None]).all() and len(data.test) == 22
+
+
+def test_a_test_split_that_repeats_the_training_split_is_not_trained_with(tmp_path):
+    with pytest.raises(TorchcapsError, match=r"60 of the 60 .*--no-groups"):
+        train_tiny(tmp_path, data={"train": (IMAGES, LABELS), "test": (IMAGES, LABELS)})
 
 
 def test_copies_are_one_group_and_join_their_patients():

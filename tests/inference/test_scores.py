@@ -61,10 +61,11 @@ def test_labels_are_matched_by_name(run):
         evaluate(run, bars(classes=("top", "sideways")))
 
 
-def test_without_a_test_split_everything_is_scored_and_that_is_said(run, caplog):
+def test_without_a_test_split_training_images_are_scored_only_if_asked(run, caplog):
     result = evaluate(run, {"train": bars(), "test": bars(9, seed=1)})
     assert (result["count"], result["split"], caplog.text) == (9, "test", "")
-    result = evaluate(run, bars())
+    assert evaluate(run, bars())["split"] == "validation" and "picked the weights" in caplog.text
+    result = evaluate(run, bars(), split="all")
     assert (result["count"], result["may_include_training_images"]) == (48, True)
     assert "includes training images" in caplog.text
 

@@ -111,4 +111,4 @@ def test_a_run_of_format_1_goes_on_with_the_copies_that_it_did_not_know(tmp_path
 def test_a_class_of_one_sample_is_named(tmp_path):
     images, labels = bars(9)
     with pytest.warns(TorchcapsWarning, match="one sample.*'odd'"):
-        train_tiny(tmp_path, data=(images, [*labels[:8], "odd"]), epochs=1)
+        train_tiny(tmp_path, data=(images, [*labels[:8], "odd"]), epochs=1, quiet=False)

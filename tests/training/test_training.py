@@ -56,7 +56,7 @@ def test_the_weights_are_those_of_the_best_epoch_on_validation(tmp_path):
     run = train_tiny(tmp_path / "best", data=data, **slowly)
     kept = run.metrics[run.training["kept_epoch"] - 1]
     assert kept["validation_accuracy"] > run.metrics[-1]["validation_accuracy"]
-    assert evaluate(run.path, {"test": wrong})["accuracy"] == kept["validation_accuracy"]
+    assert evaluate(run.path, {"validation": wrong})["accuracy"] == kept["validation_accuracy"]
     assert read_tensors(run.path / "model.safetensors")[1]["epoch"] == kept["epoch"]
     last = train_tiny(tmp_path / "last", data=data, settings={"keep": "last"}, **slowly)
     assert last.training["kept_epoch"] == 20
@@ -142,7 +142,7 @@ def test_several_labels_for_an_image(model, tmp_path):
         tmp_path, model, (images, present), data_options={"multi_label": True}, **LEARN
     )
     assert run.multi_label and "validation_mean_average_precision" in run.metrics[0]
-    result = evaluate(tmp_path, {"test": (images, present)})
+    result = evaluate(tmp_path, (images, present), split="all")
     assert (result["accuracy"], result["macro_f1"], result["mean_average_precision"]) == (1, 1, 1)
     labels = [each["labels"] for each in predict(tmp_path, list(images[:4]))]
     assert labels == [[], ["1"], ["0"], ["0", "1"]]
@@ -188,8 +188,7 @@ def test_fine_tuning_keeps_the_features_and_renews_the_classes(model, tmp_path):
     assert renewed("same", bars()) == set()
     assert renewed("renamed", bars(classes="abc")) == {"classes"}
     images, labels = bars(classes="abcd", side=20)
-    coloured = (np.stack([images, images // 2, images], -1), labels)
-    assert renewed("other", coloured) - {"decoder"} == {"classes"}
+    assert renewed("other", (np.stack([images] * 3, -1), labels)) - {"decoder"} == {"classes"}
     assert load(tmp_path / "other").class_names == list("abcd")
 
 

@@ -89,7 +89,7 @@ def test_an_edit_that_changes_no_output_is_saved(tmp_path):
 def test_a_run_stands_for_its_folder(tmp_path):
     run = train_tiny(tmp_path)
     assert read_run(run) == run and load(run).name == "cnn"
-    assert evaluate(run, {"test": bars()}) == evaluate(tmp_path, {"test": bars()})
+    assert evaluate(run, bars(seed=1)) == evaluate(tmp_path, bars(seed=1))
 
 
 def out_of_memory(_learner):

@@ -44,7 +44,8 @@ def _training(training: dict[str, Any]) -> dict[str, Any]:
 
 
 def _data(stored: dict[str, Any]) -> dict[str, Any]:
-    data = dict.fromkeys(["test", "fold", "centred"]) | stored | {"avoids_seen": False}
+    data = dict.fromkeys(["test", "fold", "centred"]) | stored
+    data["avoids_seen"] = False
     if "location" not in data:  # The first release, which also knew no groups.
         unknown = dict.fromkeys(["location", "options", "checksums", "files"])
         return data | unknown | {"grouping": "none"}

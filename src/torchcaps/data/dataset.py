@@ -32,6 +32,11 @@ class Identities(NamedTuple):
     group: np.ndarray  # As the source states it.
     patient: np.ndarray  # As the case's file states it.
 
+    @property
+    def has_names(self) -> bool:
+        """Whether any group or patient is stated."""
+        return bool((self.group != "").any() or (self.patient != "").any())
+
 
 class Draw(NamedTuple):
     """Images to train on, from `Split.draw`.

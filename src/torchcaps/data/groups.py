@@ -18,6 +18,10 @@ from torchcaps.messages import NOUNS, format_list
 _NO_PATIENT = re.compile(r"anon|anonym(ous|i[sz]ed)?|unknown|none|n/?a", re.IGNORECASE)
 
 
+class SharedCopiesError(TorchcapsError):
+    """Too little would be left to train on, in data that states no groups."""
+
+
 def digests(items: Iterable[Any]) -> np.ndarray:
     """64 bits for the bytes of each item."""
     each = (int.from_bytes(hashlib.sha256(item).digest()[:8], signed=True) for item in items)
@@ -103,7 +107,8 @@ def _check_rest(data: Data, train: Split, shared: np.ndarray, fact: str) -> None
     lost = [data.class_names[index] for index in np.flatnonzero((before > 0) & (after == 0))]
     if (is_most := shared.mean() > 0.5) or lost:
         left = "too few" if is_most else f"none of {format_list(lost)}"
-        raise TorchcapsError(
+        is_stated = train.identities.has_names
+        raise (TorchcapsError if is_stated else SharedCopiesError)(
             f"{data.source}: {fact}, which leaves {left} to train on. Divide the data by group, "
             "or give --no-groups to use its splits as they are"
         )

@@ -1,5 +1,6 @@
 """`load_data`: source, manifests, preprocessing, and splits that share their classes."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -168,7 +169,11 @@ def _grouped(data: Data, grouping: Grouping, request: Request) -> Data:
     data = replace(data, grouping="pending")
     if request.from_run:  # whoever scores it knows better which cases to leave out
         return groups.with_groups(data, ["test"] if data.test else list(data.splits))
-    return groups.separated(data)
+    try:
+        return groups.separated(data)
+    except groups.SharedCopiesError as error:  # it can still be looked at; training refuses it
+        logging.getLogger("torchcaps").warning("%s.", error)
+        return groups.with_groups(data, list(data.splits))
 
 
 def _as_stated(split: Split) -> Any:

@@ -90,7 +90,7 @@ def _loader(run: Run | Classifier, given: Mapping[str, Any]) -> _Load:
     fixed: dict[str, Any] = {"class_names": run.class_names, "multi_label": run.multi_label}
 
     def load(source: Any, grouping: Grouping = "found", **recorded: Any) -> Data:
-        data = read_data(source, grouping, preprocessing=settings, **fixed, **(recorded | given))
+        data = read_data(source, grouping, preprocessing=settings, **fixed, **{**recorded, **given})
         if unused := {key: given[key] for key in data.ignored_options if key in given}:
             raise TorchcapsError(f"{as_flags(unused)} does not apply to {data.source}")
         return data

@@ -120,8 +120,8 @@ def choose_cases(
         raise _no_such_split(data, name)
     kept, seen = np.ones(len(pool), bool), None
     if digests is not None:
-        by_group, known = data.grouping != "none", pool.identities
-        if by_group and ((known.group != "") | (known.patient != "")).any():
+        by_group = data.grouping != "none"
+        if by_group and pool.identities.has_names:
             digests = with_trained_groups(digests, data)
         # In a split that was held out, a blank frame is another case than the blank ones seen.
         is_held_out = name in ("test", "validation") and not is_set_aside

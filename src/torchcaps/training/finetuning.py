@@ -1,7 +1,7 @@
 """Starting from another run's weights."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -67,7 +67,7 @@ def _is_convertible(fitted: Preprocessing, kept: Preprocessing) -> bool:
         are_usual = {fitted.pixel_range, kept.pixel_range} <= {UNIT, BYTE}
         stand_in = are_usual and fitted.pixel_type != kept.pixel_type
         return stand_in or fitted.pixel_range == kept.pixel_range
-    return kept.dims == 1 or fitted == kept
+    return kept.dims == 1
 
 
 class InitialWeights:
@@ -93,7 +93,8 @@ class InitialWeights:
                 f"{self.run.path} takes images of {format_size(before.shape[1:])}: "
                 "leave out image_size"
             )
-        if before.dims == 2 or anew or isinstance(source, Data):
+        is_read_once = isinstance(source, Data | Iterator)
+        if before.dims == 2 or anew or is_read_once:
             fixed = {"dims": before.dims, "image_size": before.shape[1:], "fit": before.fit}
             data = load_data(source, **{**fixed, **options})
             self._check_colour(data)
@@ -102,9 +103,9 @@ class InitialWeights:
                 kept = replace(kept, background=fitted.background)
             if anew or "preprocessing" in options or _has_no_scale_for(fitted, before):
                 kept = fitted
-            if _is_convertible(fitted, kept):
+            if fitted == kept or (is_read_once and _is_convertible(fitted, kept)):
                 return load_data(data, preprocessing=kept)
-            if isinstance(source, Data):
+            if is_read_once:
                 raise TorchcapsError(
                     f"{data.source} was loaded at another scale than {self.run.path} has: pass its "
                     "source, or load it with `preprocessing=read_run(run).preprocessing`"

@@ -57,7 +57,7 @@ def make_plan(
         recipe = replace(recipe, validation=0.0)
     if previous is None and "validation_limit" not in request.recipe.overrides:
         recipe = _with_room_for_every_class(recipe, loaded)
-    earlier, known = initial and initial.seen(loaded), data_record(previous)
+    earlier, known = initial.seen(loaded) if initial else None, data_record(previous)
     if earlier and (known is None or known.avoids_seen):
         data = with_new_validation(loaded, earlier, recipe, seed)
     else:
