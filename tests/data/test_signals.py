@@ -80,7 +80,7 @@ def test_headings_name_channels_splits_and_groups(tmp_path):
     signals = waves(12, 2)
     headings = ["label", "split", "who", *(f"{axis}{n}" for axis in "ab" for n in range(40))]
     rows = [[LABELS[n], "train", f"p{n // 3}", *cells(signals[n].ravel())] for n in range(12)]
-    path = write_table(tmp_path / "t.csv", [headings, *rows, ["1", "test", "q", *rows[0][3:]]])
+    path = write_table(tmp_path / "t.csv", [headings, *rows, ["1", "test", "q", *rows[0][:2:-1]]])
     data = load_data(path, dims=1, group_column="who")
     assert_holds(data, signals)
     assert (len(data.test), len(set(data.train.groups))) == (1, 4)
@@ -113,9 +113,9 @@ def test_the_ucr_archive_with_padded_ends(padding, tmp_path):
     train = write_table(tmp_path / "FreezerSmallTrain_TRAIN.tsv", rows, "\t")
     write_table(tmp_path / "FreezerSmallTrain_TEST.tsv", rows[:3], "\t")
     (tmp_path / "README.md").write_text("Freezers")
-    data = load_data(tmp_path, dims=1)
+    data = load_data(tmp_path, dims=1, groups=False)  # The test rows are copies.
     assert_holds(data, signals)
-    assert_holds(load_data(train, dims=1), signals)
+    assert_holds(load_data(train, dims=1, groups=False), signals)
     assert torch.equal(values(data, "test"), values(data)[:3])
     assert "Signals of 10 to 32 samples are resampled to 21; " in data.summary[-1]
     padded = values(load_data(tmp_path, dims=1, fit="pad"))

@@ -176,6 +176,14 @@ def test_data_that_was_all_trained_on_gets_no_score(tmp_path):
     assert "No scores are shown" in page and "ROC AUC" not in page and 'id="evidence"' in page
 
 
+def test_compared_runs_are_scored_on_what_neither_trained_on(tmp_path):
+    images, labels = bars(30)
+    one = train_tiny(tmp_path / "one", data=(images[:12], labels[:12]), epochs=1)
+    other = train_tiny(tmp_path / "other", data=(images[6:21], labels[6:21]), epochs=1)
+    found = make_report(one, (images, labels), compare=other, samples=1, progress=False)
+    assert [each["count"] for each in found["evaluation"].values()] == [9, 9]
+
+
 def test_a_patient_that_was_trained_on_is_left_out_of_other_data(tmp_path):
     first = write_patients(tmp_path / "first", *bars(8), list("aabbccdd"))
     run = train_tiny(tmp_path / "run", data=first, epochs=1, settings={"validation": 0})

@@ -138,9 +138,7 @@ def test_several_labels_for_an_image(model, tmp_path):
     present = np.array([[a, b] for a in (0, 1) for b in (0, 1)] * 12, bool)
     images = np.zeros((48, 12, 12), np.uint8)
     images[present[:, 0], 2:4, 2:-2] = images[present[:, 1], 6:, 5:7] = 255
-    run = train_tiny(
-        tmp_path, model, (images, present), data_options={"multi_label": True}, **LEARN
-    )
+    run = train_tiny(tmp_path, model, (images, present), multi_label=True, groups=False, **LEARN)
     assert run.multi_label and "validation_mean_average_precision" in run.metrics[0]
     result = evaluate(tmp_path, (images, present), split="all")
     assert (result["accuracy"], result["macro_f1"], result["mean_average_precision"]) == (1, 1, 1)

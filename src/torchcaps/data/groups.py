@@ -56,14 +56,14 @@ def with_groups(data: Data, names: Sequence[str]) -> Data:
     ]
     counts = {n: len(np.unique(s.groups)) for n, s in splits.items() if s.groups is not None}
     if counts:
-        links = [_links(splits[name], unused) for name in counts]
-        kinds = ["the stated groups", "the files' patient IDs", "exact copies"]
-        used = [any(len(each[0][0]) for each in links), any(len(each[1][0]) for each in links)]
-        used.append(any(len(np.unique(keys)) < len(keys) for *_, (_, keys) in links))
         sizes = ", ".join(f"{counts.get(name, 'none')} in {name}" for name in names)
-        origin = " and ".join(kind for kind, is_used in zip(kinds, used, strict=True) if is_used)
-        notes += [f"Groups: {sizes}.", f"They come from {origin}; --no-groups ignores them."]
-    earlier = [line for line in data.summary if not line.startswith(("Groups:", "They come from"))]
+        notes.append(f"Groups: {sizes}.")
+    for _, (patients, _), (_, contents) in (_links(splits[name], unused) for name in counts):
+        if len(patients):
+            notes.append("The files' patient IDs are groups; --no-groups turns that off.")
+        if len(np.unique(contents)) < len(contents):
+            notes.append("Exact copies are in one group; --no-groups turns that off.")
+    earlier = [line for line in data.summary if not line.startswith("Groups:")]
     return replace(data, **splits, summary=tuple(dict.fromkeys([*earlier, *notes])))
 
 

@@ -65,8 +65,8 @@ def test_a_run_is_read_by_its_own_options_and_compared_on_the_same_labels(tmp_pa
     (table := tmp_path / "table.csv").write_text("\n".join(rows))
     run = tmp_path / "run"
     assert main([*tiny_command(run, table, "pooled-head"), "--label-column", "site"]) == 0
-    found = make_report(run, samples=1)
-    assert found["evaluation"]["run"]["confusion_matrix"] == evaluate(run)["confusion_matrix"]
+    found, scored = make_report(run, split="all", samples=1), evaluate(run, split="all")
+    assert found["evaluation"]["run"]["confusion_matrix"] == scored["confusion_matrix"]
     example = found["evidence"]["examples"][0]
     assert example["labels"] == [labels[example["index"] - 1]]
     assert found["data"]["training_image_count"] == 24 and found["familiarity"]["measure"] == "own"
