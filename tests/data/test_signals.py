@@ -118,7 +118,7 @@ def test_the_ucr_archive_with_padded_ends(padding, tmp_path):
     assert_holds(load_data(train, dims=1, groups=False), signals)
     assert torch.equal(values(data, "test"), values(data)[:3])
     assert "Signals of 10 to 32 samples are resampled to 21; " in data.summary[-1]
-    padded = values(load_data(tmp_path, dims=1, fit="pad"))
+    padded = values(load_data(tmp_path, dims=1, groups=False, fit="pad"))
     assert padded.shape == (12, 1, 32)
     assert padded[0, 0, :10].all()
     assert not padded[0, 0, 10:].any()

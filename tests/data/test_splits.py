@@ -75,7 +75,7 @@ def test_the_fingerprint_follows_training_content_only():
     def fingerprint(**splits):
         return load_data({"train": (images, labels), **splits}).fingerprint()
 
-    assert fingerprint() == fingerprint(test=(changed, labels[::-1]))
+    assert fingerprint() == fingerprint(test=(255 - images, labels[::-1]))
     different = [
         fingerprint(),
         fingerprint(train=(changed, labels)),

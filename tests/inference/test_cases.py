@@ -196,3 +196,11 @@ def test_shipped_weights_know_their_training_digits():
     parts = [next(split.batches(8)) for split in (data.train, data.test)]
     mixed = tuple(map(np.concatenate, zip(*parts, strict=True)))
     assert evaluate("efficient-capsnet.mnist", mixed)["count"] == 8
+
+
+def test_own_data_that_was_all_saved_anew_is_not_taken_for_new_cases(tmp_path):
+    images, labels = bars()
+    run = train_tiny(tmp_path / "run", data=save_bars(tmp_path / "bars.npz"), epochs=1)
+    np.savez(tmp_path / "bars.npz", images=images + 1, labels=labels)
+    with pytest.warns(TorchcapsWarning), pytest.raises(TorchcapsError, match="known to be new"):
+        evaluate(run)

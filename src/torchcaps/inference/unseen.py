@@ -136,7 +136,9 @@ def choose_cases(
         if is_set_aside and not kept.any():
             raise _no_such_split(data, name)
         is_own = origin["changed"] is not None
-        if (asked, name) == (None, "train") and validated.any() and (is_own or not kept.any()):
+        if (asked, name) == (None, "train") and origin["changed"] and not seen.equal.any():
+            kept[:] = False  # More likely the same cases, saved anew, than all new ones.
+        elif (asked, name) == (None, "train") and validated.any() and (is_own or not kept.any()):
             name, kept = "validation", validated
     elif (asked, name) == (None, "train") and origin["changed"] is not None:
         kept = ~kept  # The run's own data, of which it trained on nobody knows which part.
