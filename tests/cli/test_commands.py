@@ -76,13 +76,14 @@ def test_values_on_the_command_line():
 
 
 def test_evaluate(command):
-    status, out, err = command("evaluate run --data bars.npz --json")
+    status, out, err = command("evaluate run --data bars.npz --split all --json")
     result = json.loads(out)
     assert (status, result["accuracy"], result["count"]) == (0, 1, 48)
     assert "includes training images" in err
-    _, out, _ = command("evaluate run --data bars.npz")
+    _, out, _ = command("evaluate run --data bars.npz --split all")
     assert "Accuracy: 100% of 48 images (95% interval 92% to 100%)" in out
     assert "precision" in out and "Confusion" in out
+    assert command("evaluate run")[1].startswith("On the validation split, which picked")
     assert "[red]top[/]" in out and "\x1b" not in out
 
 
@@ -90,12 +91,12 @@ def test_evaluate_and_report_take_the_runs_own_data_by_default(command, tmp_path
     run = tmp_path / "run"
     assert command(tiny_command(run, "bars.npz"))[0] == 0
     _, out, err = command(["evaluate", str(run), "--json"])
-    assert json.loads(out)["count"] == 48 and "bars.npz, as in training" in err
+    assert json.loads(out)["count"] == 5 and "bars.npz, as in training" in err
     _, out, _ = command(["report", str(run), "--json", "--samples", "2"])
     assert json.loads(out)["data"]["source"] == "bars.npz"
     monkeypatch.chdir(tmp_path)
     save_bars("bars.npz", 6)
-    assert json.loads(command("evaluate run --json")[1])["count"] == 48
+    assert json.loads(command("evaluate run --json")[1])["count"] == 5
 
 
 def test_predict(command):
@@ -237,7 +238,7 @@ def test_a_closed_standard_output_is_no_error(command, monkeypatch, line):
 
 def test_warnings_do_not_join_the_results_when_standard_error_is_closed(command, monkeypatch):
     monkeypatch.setattr(sys, "stderr", None)
-    assert json.loads(command("evaluate run --json")[1])["count"] == 48
+    assert json.loads(command("evaluate run --json")[1])["count"] == 5
 
 
 def test_a_reader_that_has_left_gets_no_traceback(command, monkeypatch):

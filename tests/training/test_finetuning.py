@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.patients import write_patients
 from support.runs import bars, before_step, interrupt, train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning
@@ -63,6 +64,13 @@ def test_deep_pictures_get_a_scale_once_and_keep_it(grey, tmp_path):
     assert asked.preprocessing.pixel_range == (0, 800)
     with pytest.raises(TorchcapsError, match="loaded at another scale"):
         tune(deep, load_data(dark), tmp_path / "loaded")
+
+
+def test_deep_dicom_files_are_not_read_as_if_they_were_bytes(grey, tmp_path):
+    images, labels = bars(6, seed=1)
+    scans = write_patients(tmp_path / "scans", images.astype(np.uint16) * 16, labels, "abcdef", 12)
+    settings = tune(grey, scans, tmp_path / "run").preprocessing
+    assert settings(scans / "top/0.dcm").max() == pytest.approx(230 * 16 / 4095)
 
 
 def test_colour_is_not_dropped(grey, tmp_path):

@@ -15,7 +15,7 @@ from torchcaps.data import Data, Preprocessing, load_data
 from torchcaps.data.groups import whole_groups
 from torchcaps.data.sample import BYTE, UNIT
 from torchcaps.data.transforms.colour import has_colour
-from torchcaps.data.transforms.intensity import as_bytes
+from torchcaps.data.transforms.intensity import as_bytes, as_unit
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
@@ -23,7 +23,7 @@ from torchcaps.models.adaptation import format_size
 from torchcaps.models.config import FROM_DATA
 from torchcaps.training.recipe import Recipe
 
-_SURVEYED = 200  # Images, which show whether the data has colour.
+_SURVEYED = 200
 
 
 def weights_fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
@@ -55,10 +55,23 @@ def with_new_validation(data: Data, earlier: Digests, recipe: Recipe, seed: int)
     return data.validating(taken & ~whole_groups(split, needed))
 
 
-def _has_no_scale_for(fitted: Preprocessing, run: Preprocessing) -> bool:
+def _has_no_scale_for(data: Data, run: Preprocessing) -> bool:
     """Whether a run of ordinary pictures meets values of another kind, such as 12-bit ones."""
-    is_new = fitted.pixel_range not in (UNIT, BYTE) and fitted.pixel_type != run.pixel_type
-    return run.dims == 2 and run.pixel_range in (UNIT, BYTE) and is_new
+    fitted = data.preprocessing
+    if run.dims != 2 or run.pixel_range not in (UNIT, BYTE):
+        return False
+    if fitted.pixel_range not in (UNIT, BYTE):
+        return fitted.pixel_type != run.pixel_type
+    # Files that state a scale of their own leave no mark but their finer levels.
+    are_unmarked = fitted.pixel_type is None and run.pixel_type is None
+    return are_unmarked and any((as_unit(as_bytes(x)) != x).any() for _, x in _surveyed(data))
+
+
+def _surveyed(data: Data) -> Iterator[tuple[str, np.ndarray]]:
+    """Some training images, evenly spread, with their names."""
+    if (train := data.train) is not None:
+        for row in np.linspace(0, len(train) - 1, min(len(train), _SURVEYED)).astype(int):
+            yield train.name(row), train.images([row])[0].numpy()
 
 
 def _is_convertible(fitted: Preprocessing, kept: Preprocessing) -> bool:
@@ -101,7 +114,7 @@ class InitialWeights:
             fitted = replace(data.preprocessing, shape=before.shape)
             if before.fit != "content":  # Then it changes no input, and only describes the data.
                 kept = replace(kept, background=fitted.background)
-            if anew or "preprocessing" in options or _has_no_scale_for(fitted, before):
+            if anew or "preprocessing" in options or _has_no_scale_for(data, before):
                 kept = fitted
             if fitted == kept or (is_read_once and _is_convertible(fitted, kept)):
                 return load_data(data, preprocessing=kept)
@@ -114,15 +127,15 @@ class InitialWeights:
         return load_data(source, **{"preprocessing": kept, **options})
 
     def _check_colour(self, data: Data) -> None:
-        train, settings = data.train, data.preprocessing
+        settings = data.preprocessing
         is_greyed = (settings.dims, settings.shape[0], self.run.preprocessing.shape[0]) == (2, 3, 1)
-        if train is None or not is_greyed or settings.fit == "content":
+        if not is_greyed or settings.fit == "content":
             return
-        for row in np.linspace(0, len(train) - 1, min(len(train), _SURVEYED)).astype(int):
-            if has_colour(as_bytes(train.images([row])[0].numpy())):
+        for name, image in _surveyed(data):
+            if has_colour(as_bytes(image)):
                 raise TorchcapsError(
                     f"{self.run.path} takes grey images, and would lose the colour of "
-                    f"{train.name(row)}. Train without --init; or, if colour does not matter, "
+                    f"{name}. Train without --init; or, if colour does not matter, "
                     "make the images grey, or give --fit content for ink on paper"
                 )
 
