@@ -108,7 +108,7 @@ def test_names_stay_text_and_every_section_is_there(browser, folder):
         assert page.locator("#training .chart").count() == 1
         assert page.locator("#robustness .chart").count() == 5
         assert page.locator(".ratios tbody tr").count() == 6
-        assert "picked the weights" in page.locator("header").inner_text()
+        assert "may include training" in page.locator("header").inner_text()
         assert not re.findall(r"[a-z]\.[A-Z][a-z]+ ", page.locator("body").inner_text())
         assert notices(page) == []
 
