@@ -9,7 +9,7 @@ from PIL import Image
 from support.patients import write_patients
 from support.runs import bars, save_bars, train_tiny
 
-from torchcaps import TorchcapsError, TorchcapsWarning, load
+from torchcaps import TorchcapsError, TorchcapsWarning, load, save
 from torchcaps.analysis import make_report
 from torchcaps.data import load_data
 from torchcaps.inference import evaluate
@@ -182,6 +182,12 @@ def test_compared_runs_are_scored_on_what_neither_trained_on(tmp_path):
     other = train_tiny(tmp_path / "other", data=(images[6:21], labels[6:21]), epochs=1)
     found = make_report(one, (images, labels), compare=other, samples=1, progress=False)
     assert [each["count"] for each in found["evaluation"].values()] == [9, 9]
+
+
+def test_a_loaded_model_knows_what_its_run_saw_also_when_it_is_saved_again(trained, tmp_path):
+    save(model := load(trained / "run"), tmp_path)
+    for each in (model, tmp_path):
+        assert evaluate(each, trained / "data/list.csv", label_column="checked")["count"] == 8
 
 
 def test_a_patient_that_was_trained_on_is_left_out_of_other_data(tmp_path):

@@ -96,5 +96,5 @@ def adopt_staged(folder: Path) -> None:
     for name in reversed(_OWN_FILES):
         if (staging(folder) / name).exists():
             with files.writing(folder / name):
-                (staging(folder) / name).replace(folder / name)
+                files.move(staging(folder) / name, folder / name)
     discard_staged(folder)

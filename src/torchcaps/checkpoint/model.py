@@ -1,6 +1,7 @@
 """Saving and loading a model."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from torchcaps import files
 from torchcaps.checkpoint import layout
+from torchcaps.checkpoint.digests import OF_MODELS, read_digests, write_digests
 from torchcaps.checkpoint.fidelity import difference_in_outputs
 from torchcaps.checkpoint.folder import holds_run, locked, remove, remove_report
 from torchcaps.checkpoint.record import Run, read_record, record_text
@@ -58,6 +60,9 @@ def load(
     model = build(record)
     load_weights(model, weights, path)
     set_backend(model, backend)
+    with suppress(TorchcapsError):  # A model answers without them.
+        if digests := read_digests(record.path):
+            OF_MODELS[model] = digests
     return model.to(target).eval()
 
 
@@ -99,6 +104,8 @@ def save(model: nn.Module, folder: files.PathLike, *, overwrite: bool = False) -
             layout.write_tensors(path / layout.WEIGHTS, weights, {})
         remove(path, layout.STATE, layout.METRICS, layout.DIGESTS)
         remove_report(path)
+        if inner in OF_MODELS:
+            write_digests(path, OF_MODELS[inner])
 
 
 def check_reloads(model: Classifier) -> None:

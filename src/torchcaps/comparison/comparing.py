@@ -87,7 +87,8 @@ def compare(
     request = as_json(request | options.overrides())
     read_record(folder, request)  # Before the data is read, which can take minutes.
 
-    designs = _designs(rows, data, options.data_options, list(range(seed, seed + count)), folds)
+    every_seed = list(range(seed, seed + count))
+    designs = _designs(rows, data, options.data_options, every_seed, folds, folder)
     equal = equal_settings(rows, [design.trials[0] for design in designs], options.backend)
     outcomes = [Outcome(row.given(equal), each) for row, each in zip(rows, designs, strict=True)]
     with locked(folder):
@@ -103,12 +104,13 @@ def _designs(
     options: Mapping[str, Any],
     seeds: list[int],
     folds: int | None,
+    folder: Path,
 ) -> list[Design]:
     """Each row's. The data is read once for each size and fit, which do not change its folds."""
     made: dict[str, Design] = {}
     for row in rows:
         if (key := repr(row.data_options)) not in made:
-            made[key] = make_design(source, {**options, **row.data_options}, seeds, folds)
+            made[key] = make_design(source, {**options, **row.data_options}, seeds, folds, folder)
     first, *others = made.values()
     if not all(torch.equal(first.cases.labels, other.cases.labels) for other in others):
         raise TorchcapsError(f"{first.data.source} gives other cases at another image_size or fit")

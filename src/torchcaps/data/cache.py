@@ -14,6 +14,7 @@ import PIL
 from filelock import FileLock
 
 from torchcaps.data.decoding import Decoder
+from torchcaps.data.listing import Listing
 from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
@@ -151,7 +152,7 @@ class Store:
         what = str(Path(self.manifest.title).absolute()), self.settings.steps()
         options = [getattr(self.decoder.request, name) for name in ReadingOptions.names()]
         state = hashlib.sha256(ascii((_CACHE_VERSION, PIL.__version__, options)).encode())
-        for file in self.manifest.files:
+        for file in (file for path in self.manifest.files for file in Listing(path).files):
             with reading(file):
                 stat = file.stat()
             # Tools that restore the time of modification cannot restore the time of change.

@@ -211,8 +211,14 @@ def _request(
         raise TorchcapsError("pixel_range does not apply to signals, which are standardised")
     given: dict[str, Any] = asked.given()
     given |= {"dims": dims, "image_size": size, "pixel_range": scale}
-    settled = run and {"image_size": run.shape[1:], "fit": run.fit, "pixel_range": run.pixel_range}
-    for name, value in (settled or {}).items():
+    settled: dict[str, Any] = {}
+    if run:
+        settled = {"image_size": run.shape[1:], "fit": run.fit, "pixel_range": run.pixel_range}
+    if fixed := run or earlier:  # loaded volumes have lost their millimetres and intensities
+        settled["intensity"] = "case" if fixed.per_scan else "set"
+        if asked.spacing and not (fixed.spacing and np.allclose(asked.spacing, fixed.spacing)):
+            settled["spacing"] = fixed.spacing
+    for name, value in settled.items():
         if given.get(name) not in (None, value):
             raise TorchcapsError(
                 f"{name} is {given[name]}, but the run's preprocessing has {value}"

@@ -32,10 +32,7 @@ def settle_groups(found: Manifests, request: Request) -> Manifests:
         return plain if request.groups is False or not names else with_notes(plain, note)
     grouped = dict(found)
     for split, each in stated.items():
-        groups = [
-            patients.get(name.casefold()) or f"{split}, {each.name(index)}"  # a group of its own
-            for index, name in enumerate(written[split])
-        ]
+        groups = [patients.get(name.casefold(), "") for name in written[split]]  # "" is no group
         grouped[split] = replace(each, groups=np.array(groups))
     return with_notes(grouped, f"Groups are taken from {origin}; --no-groups turns that off.")
 
