@@ -95,7 +95,11 @@ def _as_before(source: Any, options: Mapping[str, Any], folder: Path | None) -> 
                 continue
             grouping = "named" if known.grouping == "named" else "found"
             if not known.other_preprocessing(options):
-                keywords = {"preprocessing": run.preprocessing, **options}
+                keywords = {
+                    "class_names": run.class_names,
+                    "preprocessing": run.preprocessing,
+                    **options,
+                }
                 break
     else:
         keywords = dict(options)

@@ -64,7 +64,7 @@ def data_as_recorded(run: Run, source: Any, options: Mapping[str, Any]) -> Data 
     known = data_record(run)
     if known is None or (known.options is not None and known.other_preprocessing(options)):
         return None
-    keywords = {"preprocessing": run.preprocessing, **options}
+    keywords = {"class_names": run.class_names, "preprocessing": run.preprocessing, **options}
     with suppress(TorchcapsError):  # Reading it afresh shows what is wrong.
         return known.as_trained(read_data(source, known.grouping, **keywords))
     return None
