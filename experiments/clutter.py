@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="mnist", help="a copy of MNIST")
     parser.add_argument("--runs", type=Path, default=Path("runs", "clutter"))
-    parser.add_argument("--results", type=Path, default=figures.FOLDER / "clutter.json")
+    figures.declare_flags(parser, "clutter")
     given = parser.parse_args()
     rows = trials.compare_all(ROWS, given.data, given.runs, seeds=SEEDS, minutes=MINUTES)
     design = make_design(given.data, {}, list(range(SEEDS)), None)
@@ -116,7 +116,7 @@ def main() -> None:
                     shares(m, clean[:TRACED], images[:TRACED], labels[:TRACED]) for m in models
                 ]
                 result[condition] |= {key: fmean(each[key] for each in found) for key in found[0]}
-        figures.add(given.results, name, result)
+        figures.record(given, name, result)
         print(name, result, flush=True)
 
 

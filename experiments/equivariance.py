@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="a path or a built-in name")
     parser.add_argument("--images", type=int, default=1000, help="how many to draw from its tests")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
+    figures.declare_flags(parser, None)
     parser.add_argument("--root", type=Path, help="runs are named by their path from this folder")
     arguments = parser.parse_args()
     if arguments.images < 1:
@@ -122,7 +122,7 @@ def main() -> None:
     results = {name: summary(moved, arguments.seed) for name, moved in measured.items()}
     if arguments.results:
         for name, result in results.items():
-            figures.add(arguments.results, name, result)
+            figures.record(arguments, name, result)
     count = next(iter(results.values()))["images"]
     print(f"Means over {count:,} images, drawn with seed {arguments.seed}.")
     print("", ratio_table(results), "", cosine_table(results), sep="\n")

@@ -96,7 +96,14 @@ def other_pictures(path: Path, data: Data) -> Tensor:
 def measure(name: str, data: Data, given: argparse.Namespace, backbone: list[Remembered]) -> None:
     if name == "routings":
         data = replace(data, test=data.validation)
-    result = compare(ROWS[name], data, out=given.runs / name, seeds=given.seeds, backbone=BACKBONE)
+    result = compare(
+        ROWS[name],
+        data,
+        out=given.runs / name,
+        seeds=given.seeds,
+        metric="accuracy",
+        backbone=BACKBONE,
+    )
     frames = {layout: pairs(data.test, axis) for layout, axis in LAYOUTS.items()}
     others = other_pictures(given.others, data) if name == "heads" else None
     for row in result["rows"]:
@@ -115,7 +122,7 @@ def measure(name: str, data: Data, given: argparse.Namespace, backbone: list[Rem
         kept = {key: row[key] for key in ("accuracy_interval", "difference_interval", "seconds")}
         machine = {"hardware": info()["processor"], "precision": info()["precision"]}
         title = f"{name}/{row['model']}"
-        figures.add(given.results, title, means | kept | machine | {"seeds": seeds})
+        figures.record(given, title, means | kept | machine | {"seeds": seeds})
         print(title, means, flush=True)
 
 
@@ -126,7 +133,7 @@ def main() -> None:
     parser.add_argument("--others", type=Path, help="an NPZ file of unrelated `images`")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--runs", type=Path, default=Path("runs", "photographs"))
-    parser.add_argument("--results", type=Path, default=figures.FOLDER / "photographs.json")
+    figures.declare_flags(parser, "photographs")
     given = parser.parse_args()
     if "heads" in given.names and given.others is None:
         parser.error("heads needs --others")

@@ -21,17 +21,17 @@ def main() -> None:
     parser.add_argument("sets", nargs="+", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--runs", type=Path, default=Path("runs", "signals"))
-    parser.add_argument("--results", type=Path, default=figures.FOLDER / "signals.json")
+    figures.declare_flags(parser, "signals")
     given, found = parser.parse_args(), info()
     threads = f"{found['threads']} thread{'' if found['threads'] == 1 else 's'}"
     machine = {"hardware": f"{found['processor']}, {threads}", "precision": found["precision"]}
     for path in given.sets:
         models, out = ["pooled-head", "capsule-head"], given.runs / path.stem
-        result = compare(models, path, out=out, seeds=given.seeds, data_options={"dims": 1})
+        result = compare(models, path, out=out, seeds=given.seeds, metric="accuracy", dims=1)
         for row in result["rows"]:
             kept = {key: row[key] for key in KEPT}
             seeds = {"seeds": [run["accuracy"] for run in row["runs"]]}
-            figures.add(given.results, f"{path.stem}/{row['model']}", kept | seeds | machine)
+            figures.record(given, f"{path.stem}/{row['model']}", kept | seeds | machine)
             print(path.stem, row["model"], kept, flush=True)
 
 

@@ -50,7 +50,7 @@ def parser(description: str, name: str) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("names", nargs="*", help="COMPARISON or COMPARISON/ROW; all by default")
     flags.add_argument("--runs", type=Path, default=Path("runs", name), help="for the run folders")
-    flags.add_argument("--results", type=Path, default=figures.FOLDER / f"{name}.json")
+    figures.declare_flags(flags, name)
     flags.add_argument("--tune", action="store_true", help="score validation images; save nothing")
     return flags
 
@@ -88,14 +88,14 @@ def _run(
         found = compare_all(rows, data, **keywords | {"seeds": seeds})
         for key, row in {} if arguments.tune else found.items():
             title = f"{name}/{key.format(seed=seeds - 1)}"
-            figures.add(arguments.results, title, _figures(row, row["runs"][-1]))
+            figures.record(arguments, title, _figures(row, row["runs"][-1]))
 
 
 def compare_all(rows: Mapping[str, Any], data: Any, out: Path, **keywords: Any) -> dict[str, Any]:
     """Prints `compare`'s table, and gives its rows by name. Exits if one of them failed."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("torchcaps").setLevel(logging.INFO)
-    result = compare(list(rows.values()), data, out=out, **keywords)
+    result = compare(list(rows.values()), data, out=out, metric="accuracy", **keywords)
     print(f"\n{out.name}")
     show_table(cells(result))
     if any(row["error"] for row in result["rows"]):

@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--runs", type=Path, default=Path("runs", "viewpoints"))
-    parser.add_argument("--results", type=Path, default=figures.FOLDER / "viewpoints.json")
+    figures.declare_flags(parser, "viewpoints")
     given = parser.parse_args()
     views = split_views(given.data)
     design = make_design(views["new"], {}, [0], FOLDS)
@@ -57,7 +57,7 @@ def main() -> None:
         new = trials.paired(
             hits[name], None if name == "pooled-head" else hits["pooled-head"], design
         )
-        figures.add(given.results, name, trials.cost(row) | {"familiar": familiar, "new": new})
+        figures.record(given, name, trials.cost(row) | {"familiar": familiar, "new": new})
         print(name, familiar, new, flush=True)
 
 

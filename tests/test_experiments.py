@@ -58,6 +58,9 @@ def test_a_run_is_trained_once_and_tuning_records_nothing(tmp_path, monkeypatch)
     assert found["tiny/cnn-1"]["test"] == evaluate(tmp_path / "tiny/1-cnn/seed-1")["accuracy"]
     monkeypatch.delattr(Learner, "step")
     assert recorded("tiny/cnn-{seed}") == found
+    earlier = {name: each | {"test": 0.123} for name, each in found.items()}
+    (tmp_path / "figures.json").write_text(json.dumps(earlier))
+    assert recorded("tiny") == earlier and recorded("tiny", "--overwrite") == found
     with pytest.raises(SystemExit, match="unknown run 'tiny/ccn': expected some of tiny, other"):
         recorded("tiny/ccn")
 

@@ -29,6 +29,7 @@ COMMANDS = {
     ),
     "compare": (
         "--model --out --data --seeds --folds --seed --json --recipe --epochs --minutes "
+        "--metric "
         "--batch-size --learning-rate --lr --patience --set --option --backbone --unfreeze "
         "--dims --image-size --fit --pixel-range --channels-last --channels-first "
         "--label-column --split-column --group-column --group-folders --skip-damaged "

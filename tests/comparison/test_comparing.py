@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import signal
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import balanced_accuracy_score
 from support.runs import RECIPE, Command, assert_same_weights, bars, save_bars
 
 from torchcaps import TorchcapsError, TorchcapsWarning, cli, load, register_model
@@ -18,6 +20,7 @@ from torchcaps.checkpoint import read_run
 from torchcaps.checkpoint.digests import read_digests
 from torchcaps.checkpoint.layout import read_tensors
 from torchcaps.comparison import Row, compare
+from torchcaps.comparison.tables import cells
 from torchcaps.inference import evaluate
 from torchcaps.inference.cases import open_cases
 from torchcaps.inference.scoring import score
@@ -279,6 +282,166 @@ def test_several_labels_count_as_right_together(tmp_path):
     cases = lines(tmp_path / "cases.csv")
     assert {case["label"] for case in cases} == {"0", "1", "0|1"}
     assert row["accuracy"] == pytest.approx(np.mean([c["linear"] == c["label"] for c in cases]))
+
+
+class Pixel(torch.nn.Module):
+    """Names the class that one pixel says, or with None always the first, and learns nothing."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.idle = place, torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, images):
+        says = 0 * images[:, 0, 0, 0] if self.place is None else images[:, 0, 0, self.place]
+        return torch.stack([1 - says, says], 1) + 0 * self.idle
+
+
+def test_naming_the_majority_is_not_better_and_is_marked(tmp_path, capsys):
+    register_model("pixel")(lambda shape, classes, *, place=None: Pixel(place))
+    labels, images = np.arange(200) % 10 == 0, np.zeros((200, 4, 4), np.uint8)
+    images[labels | (np.arange(200) % 10 > 7), 0, 0] = 255  # Finds all, at 80% accuracy.
+    np.savez(
+        data := tmp_path / "rare.npz",
+        x_train=images,
+        y_train=labels * 1,
+        x_test=images // 2 * 2 | 2,
+        y_test=labels * 1,
+    )
+    rows, out = [("pixel", {"place": 0}), "pixel"], tmp_path / "out"
+    result = quick(rows, data, out)
+    first, second = result["rows"]
+    assert (result["metric"], second["verdict"]) == ("balanced_accuracy", "worse")
+    assert (first["collapsed"], second["collapsed"]) == (False, True)
+    assert cells(result)[2][1:3] == ["90% (collapsed)", "50%"]
+    assert "90% (collapsed)" in (out / "results.html").read_text()
+    assert quick(rows, data, out, metric="roc-auc")["rows"][1]["difference"] == pytest.approx(
+        -7 / 18
+    )
+    flags = ["--model=pixel:place=0", "--model=pixel", f"--data={data}", f"--out={out}", *FLAGS]
+    assert cli.main(["compare", *flags, "--metric=accuracy"]) == 0
+    printed = capsys.readouterr().out
+    assert "better: +10 points" in printed and "balanced accuracy worse: -39 points" in printed
+
+
+def test_each_metric_is_scikit_learn_s(tmp_path):
+    images, labels = noise()
+    labels[:15] = 0
+    [row] = quick(["linear"], (images, labels), tmp_path, folds=3, seeds=2, metric="roc-auc")[
+        "rows"
+    ]
+    assert row["roc_auc"] == pytest.approx(np.mean([run["roc_auc"] for run in row["runs"]]))
+    true, said = zip(
+        *((case["label"], case["linear"]) for case in lines(tmp_path / "cases.csv")), strict=True
+    )
+    assert row["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(true, said))
+    with pytest.raises(TorchcapsError, match="use --metric roc-auc"):
+        quick(
+            ["linear"],
+            (images, np.eye(3, dtype=bool)[labels] | (labels == 0)[:, None]),
+            tmp_path / "a",
+            metric="balanced-accuracy",
+        )
+
+
+def register_mine(width=4, activation=torch.relu, dropout=0.0, scale=1.0, rate=1e-2, noisy=False):
+    """Each keyword stands for an edit to the user's file."""
+
+    class Mine(torch.nn.Module):
+        def __init__(self, shape, classes):
+            super().__init__()
+            self.one, self.two = torch.nn.Linear(144, width), torch.nn.Linear(width, classes)
+            self.one.weight.data *= np.random.default_rng().random() if noisy else scale
+
+        def forward(self, x):
+            hidden = activation(self.one(x.flatten(1)))
+            return self.two(torch.nn.functional.dropout(hidden, dropout, self.training))
+
+    register_model("mine", recipes={"default": {"learning_rate": rate}})(
+        lambda shape, classes: Mine(shape, classes)
+    )
+
+
+def forget_networks(folder):
+    record = json.loads((folder / "comparison.json").read_text())
+    del record["networks"]
+    (folder / "comparison.json").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    ("edit", "identified"),
+    [
+        *[({"width": 8}, known) for known in (True, False)],
+        *[({"activation": torch.tanh}, known) for known in (True, False)],
+        ({"activation": lambda x: x.relu().detach()}, True),
+        ({"dropout": 0.5}, True),
+        ({"scale": 0.5}, True),
+        ({"rate": 1e-3}, True),
+    ],
+)
+def test_an_edited_network_is_trained_anew_and_its_old_runs_are_kept(tmp_path, edit, identified):
+    def folder(**edits):
+        register_mine(**edits)
+        [row] = quick(["mine"], noise(), tmp_path, recipe="default", epochs=1)["rows"]
+        return Path(row["runs"][0]["path"]).parent.name
+
+    assert folder() == "1-mine"
+    if not identified:
+        forget_networks(tmp_path)
+    assert [folder(**edit), folder(**edit), folder()] == ["2-mine", "2-mine", "1-mine"]
+
+
+def test_a_network_that_ignores_the_seed_still_continues(tmp_path):
+    register_mine(noisy=True)
+    assert quick(["mine"], noise(), tmp_path) == quick(["mine"], noise(), tmp_path)
+
+
+@pytest.mark.parametrize("identified", [True, False])
+def test_one_table_never_stands_on_two_backbones(tmp_path, monkeypatch, identified):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setenv("TORCHCAPS_CACHE", str(tmp_path / "cache"))
+
+    def folder(seed, activation):
+        torch.manual_seed(seed)
+        config = transformers.ResNetConfig(
+            embedding_size=4, hidden_sizes=[8], depths=[1], hidden_act=activation
+        )
+        transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "backbone")
+        rows, keywords = (
+            [("pooled-head", {"backbone_size": (16, 16)})],
+            {"recipe": "default", "epochs": 1},
+        )
+        result = quick(rows, bars(), tmp_path / "out", backbone=tmp_path / "backbone", **keywords)
+        if not identified:
+            forget_networks(tmp_path / "out")
+        return Path(result["rows"][0]["runs"][0]["path"]).parent.name[0]
+
+    backbones = [(0, "relu"), (1, "relu"), (0, "gelu"), (0, "relu")]
+    assert [folder(*each) for each in backbones] == ["1", "2", "3", "1"]
+
+
+def test_the_first_row_is_not_charged_for_compiling(tmp_path, monkeypatch):
+    clock, compiled = time.perf_counter, set()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(compiled))
+
+    @register_model("compiled")
+    def build(shape, classes, *, bias=True):
+        network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(144, classes, bias))
+        network.register_forward_hook(
+            lambda layer, _, out: compiled.add(layer.training) if len(out) > 3 else None
+        )
+        return network
+
+    rows = quick(["compiled", ("compiled", {"bias": False})], noise(), tmp_path)["rows"]
+    assert len(compiled) == 2 and rows[0]["seconds"] < 1000
+
+
+def test_a_failed_write_advises_what_compare_can_do(tmp_path, monkeypatch):
+    def full(path, *_):
+        raise TorchcapsError(f"cannot write {path}: No space left on device")
+
+    monkeypatch.setattr("torchcaps.checkpoint.layout.write_tensors", full)
+    error = quick(["linear"], noise(), tmp_path)["rows"][0]["error"]
+    assert "repeat the command" in error and "--resume" not in error
 
 
 def test_names_stay_text(tmp_path):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy.special import ndtr
+from support.studies import verdicts
 
 from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.tables import cells
@@ -94,6 +95,32 @@ def test_folds_still_find_a_true_difference(seeds):
         design, one, other = cross_validation(random, seeds, 1, [0.6, 1.2])  # 67% against 86%.
         found.append(interval(other - one, design, difference_interval, -1)[0] > 0)
     assert np.mean(found) >= 0.7
+
+
+@pytest.mark.parametrize(
+    ("signal", "setting"),
+    [
+        (0.8, {"units": 20}),
+        (0.8, {"units": 12, "size": 8}),
+        (0.8, {"units": 200, "rare": 0.025}),
+        (0.8, {"units": 40, "size": 8, "rare": 0.125}),
+        (0.0, {"units": 30, "size": 8, "folds": 5, "seeds": 3}),
+    ],
+)
+def test_no_metric_calls_more_than_one_in_twenty_equal_models_different(signal, setting):
+    assert verdicts(400, [signal, signal], **setting).sum(0).max() <= 0.05
+
+
+def test_rows_that_favour_opposite_classes_differ_in_accuracy_alone():
+    accuracy, *others = verdicts(300, [0.8, 0.8], units=200, rare=0.025, leaning=0.5).sum(0)
+    assert accuracy > 0.9 and max(others) <= 0.05
+
+
+@pytest.mark.parametrize(
+    "setting", [{"units": 100}, {"units": 300, "rare": 0.1}, {"units": 240, "folds": 5, "seeds": 3}]
+)
+def test_every_metric_finds_a_true_difference(setting):
+    assert verdicts(60, [0.6, 1.3], **setting)[1].min() >= 0.7
 
 
 @pytest.mark.parametrize(

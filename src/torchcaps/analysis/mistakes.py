@@ -11,6 +11,7 @@ from torchcaps.devices import host_by_default
 from torchcaps.inference.scoring import score
 from torchcaps.models import Classifier
 from torchcaps.tasks import THRESHOLD, Task, task_of
+from torchcaps.tasks.classification import MAX_MATRIX_CLASSES, confusions
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,6 +24,8 @@ class Mistakes:
         confusion: Counts [J, J] by true class and predicted class. For multi-hot labels it is
             [J + 1, J + 1], and class J stands for nothing: each label that was found counts on
             the diagonal, and missed ones are paired with wrong ones, from the worst pair down.
+            Empty above 1,000 classes.
+        confusions: Each (true class, predicted class, count) off its diagonal, commonest first.
         indices: The mistaken images [K], by how far the wrong score exceeds the true one.
         predicted: The highest-scoring wrong class of each [K]; J if labels were only missed.
         true: The lowest-scoring missed class of each [K]; J if none was missed.
@@ -31,6 +34,7 @@ class Mistakes:
     accuracy: float
     scores: np.ndarray
     confusion: np.ndarray
+    confusions: list[tuple[int, int, int]]
     indices: np.ndarray
     predicted: np.ndarray
     true: np.ndarray
@@ -66,12 +70,15 @@ def answers(scores: np.ndarray, task: Task) -> np.ndarray:
 def mistakes_in(scores: np.ndarray, present: np.ndarray, task: Task) -> Mistakes:
     """`find_mistakes` for scores [B, J] and labels as bool [B, J]."""
     given = answers(scores, task)
-    missed = _ranked(present & ~given, scores)
-    extra = _ranked(given & ~present, -scores)
+    lacking, surplus = present & ~given, given & ~present
+    width = max(1, *(each.sum(axis=1).max(initial=0) for each in (lacking, surplus)))
+    missed, extra = _ranked(lacking, scores, width), _ranked(surplus, -scores, width)
     nothing = scores.shape[1]
     paired = (missed != nothing) | (extra != nothing)
-    confusion = np.diag([*(present & given).sum(axis=0), 0])
-    np.add.at(confusion, (missed[paired], extra[paired]), 1)
+    confusion = np.zeros((0, 0), int)
+    if nothing <= MAX_MATRIX_CLASSES:
+        confusion = np.diag([*(present & given).sum(axis=0), 0])
+        np.add.at(confusion, (missed[paired], extra[paired]), 1)
     wrong = np.flatnonzero(paired[:, 0])
     true, predicted = missed[wrong, 0], extra[wrong, 0]
     padded = np.pad(scores, ((0, 0), (0, 1)), constant_values=THRESHOLD)
@@ -80,13 +87,17 @@ def mistakes_in(scores: np.ndarray, present: np.ndarray, task: Task) -> Mistakes
         accuracy=(len(scores) - len(wrong)) / len(scores),
         scores=scores,
         confusion=confusion if task.multi_label else confusion[:-1, :-1],
+        confusions=confusions(missed[paired].tolist(), extra[paired].tolist()),
         indices=wrong[order],
         predicted=predicted[order],
         true=true[order],
     )
 
 
-def _ranked(chosen: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def _ranked(chosen: np.ndarray, keys: np.ndarray, width: int) -> np.ndarray:
     """Each row's chosen classes, lowest key first, filled up with J."""
-    order = np.argsort(np.where(chosen, keys, np.inf), axis=1, kind="stable")
-    return np.where(np.take_along_axis(chosen, order, axis=1), order, chosen.shape[1])
+    rows, classes = chosen.nonzero()
+    places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    ranked = np.full((len(chosen), width), chosen.shape[1])
+    ranked[rows, places] = classes[np.lexsort((keys[rows, classes], rows))]
+    return ranked

@@ -3,7 +3,7 @@
 import re
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from torchcaps.cli import flags, values
 from torchcaps.cli.terminal import show, show_table, stopping_politely
@@ -18,6 +18,7 @@ def compare(
     seeds: int = 1,
     folds: int | None = None,
     seed: int = 0,
+    metric: Literal["accuracy", "balanced-accuracy", "roc-auc"] | None = None,
     json: bool = False,
     recipe_flags: flags.RecipeFlags = flags.RECIPE,
     data_flags: flags.DataFlags = flags.DATA,
@@ -34,6 +35,8 @@ def compare(
         folds: Cross-validate over this many folds of the training data. Without it, the test
             split is scored, or a fifth of data that has none.
         seed: The first seed; the others count up from it.
+        metric: What the verdicts judge by. By default accuracy, or balanced accuracy if the classes
+            differ in size.
         json: Print one JSON object.
     """
     data_options = flags.data_keywords(data_flags)
@@ -50,6 +53,7 @@ def compare(
             seeds=seeds,
             folds=folds,
             seed=seed,
+            metric=metric,
             **data_options,
             **recipe_flags.keywords(*(row.model for row in rows)),
             **machine_flags.keywords(),

@@ -22,9 +22,9 @@ def show_result(result: Mapping[str, Any], noun: str) -> None:
 
     count, classes = result["count"], result["classes"]
 
-    def estimate(key: str, count: int, cases: str) -> str:
-        line = f"{format_percent(result[key], count)} of {count:,} {cases}"
-        interval = result[f"{key}_interval"]
+    def estimate(figures: Mapping[str, Any], key: str, cases: str) -> str:
+        count, interval = figures["count"], figures[f"{key}_interval"]
+        line = f"{format_percent(figures[key], count)} of {count:,} {cases}"
         return f"{line} (95% interval {format_interval(interval, count)})" if interval else line
 
     def area(value: float | None) -> str:
@@ -34,16 +34,17 @@ def show_result(result: Mapping[str, Any], noun: str) -> None:
     if result["group_count"]:
         cases += f" in {result['group_count']:,} group{'' if result['group_count'] == 1 else 's'}"
     title = "Accuracy" if "confusion_matrix" in result else "Accuracy (every label right)"
-    show(f"{title}: {estimate('accuracy', count, cases)}")
+    show(f"{title}: {estimate(result, 'accuracy', cases)}")
     for key, name in _OVERALL.items():
         if key in result:
             show(f"{name}: {format_percent(result[key], count)}")
     show(f"ROC AUC: {area(result['roc_auc'])}")
-    if (positive := result.get("positive_class")) is not None:
-        [negative] = classes.keys() - {positive}
-        for key, name in ("sensitivity", positive), ("specificity", negative):
-            show(f"{key.title()}: {estimate(key, classes[name]['count'], f'{noun} of {name}')}")
-        show(f"The positive class is {positive}; --positive-class chooses.")
+    positive = result.get("positive_class")
+    for name, each in classes.items():
+        if "recall_interval" in each:
+            role = "Sensitivity" if name == positive else "Specificity"
+            title = "Recall" if positive is None else role
+            show(f"{title}: {estimate(each, 'recall', f'{noun} of {name}')}")
     show()
     rows = [
         [
@@ -57,20 +58,14 @@ def show_result(result: Mapping[str, Any], noun: str) -> None:
     show_table([["class", "precision", "recall", "F1", "ROC AUC", noun], *rows])
     if "confusion_matrix" in result:
         show()
-        _show_confusions(list(classes), result["confusion_matrix"], noun)
+        _show_confusions(result, noun)
 
 
-def _show_confusions(names: list[str], matrix: list[list[int]], noun: str) -> None:
+def _show_confusions(result: Mapping[str, Any], noun: str) -> None:
+    names, matrix = list(result["classes"]), result["confusion_matrix"]
     if len(names) <= _MAX_COLUMNS:
         show("Confusion matrix: a row for each true class, a column for each prediction")
         show_table([["", *names], *([name, *row] for name, row in zip(names, matrix, strict=True))])
-        return
-    mistakes = [
-        (names[true], names[said], count)
-        for true, row in enumerate(matrix)
-        for said, count in enumerate(row)
-        if count and said != true
-    ]
-    mistakes.sort(key=lambda mistake: -mistake[2])
-    show("The commonest confusions (--json has the whole matrix)")
-    show_table([("true", "predicted", noun), *mistakes[:_MAX_CONFUSIONS]])
+    else:
+        show("The commonest confusions (--json has them all)")
+        show_table([("true", "predicted", noun), *result["confusions"][:_MAX_CONFUSIONS]])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +13,11 @@ from torchcaps import files
 from torchcaps.checkpoint.folder import locked
 from torchcaps.comparison.design import Design, Trial, make_design
 from torchcaps.comparison.folder import read_record, register, write_results
-from torchcaps.comparison.held_out import held_out_scores
+from torchcaps.comparison.held_out import SCORES, held_out_scores
+from torchcaps.comparison.metrics import Metric, chosen_metric
 from torchcaps.comparison.results import Outcome, summarise
 from torchcaps.comparison.rows import ResolvedRow, Row, equal_settings, resolve_rows
+from torchcaps.comparison.warm_up import warm_up
 from torchcaps.devices import choose_device, host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice, warn
@@ -36,12 +39,14 @@ def compare(
     seeds: int = 1,
     folds: int | None = None,
     seed: int = 0,
+    metric: Metric | None = None,
     **keywords: Any,
 ) -> dict[str, Any]:
     """Trains each row on the same splits for the same length, and scores it on held-out cases.
 
     The same call continues after an interruption, also with other rows or more seeds. A row whose
-    training fails gets a warning and an `error`, and the others go on.
+    network or backbone has changed is trained anew. One whose training fails gets a warning and an
+    `error`, and the others go on.
 
     Args:
         models: The rows: names, pairs (name, settings) or `Row`s. The first is the reference.
@@ -51,14 +56,17 @@ def compare(
         folds: Cross-validate over this many folds of the training data. Without it, the test
             split is scored, or a fifth of data that has none.
         seed: The first seed; the others count up from it.
+        metric: What the verdicts judge by: "accuracy", "balanced-accuracy" or "roc-auc". By default
+            accuracy, or balanced accuracy if a class has over 4/3 times the cases of another.
         **keywords: Any of `torchcaps.training.TrainingOptions` and `torchcaps.data.DataOptions`,
             for every row. `epochs` is by default the most that any row's recipe asks for. Each of
             the `options` goes to the rows whose model has it, and so do `backbone` and `unfreeze`.
 
     Returns:
         Plain JSON values. Each of `rows` has `model`, `accuracy`, `accuracy_interval`,
-        `parameters`, `seconds` and `runs`; after the first, also `difference`,
-        `difference_interval` and `verdict`. `notes` says in words how they came about.
+        `balanced_accuracy`, `collapsed`, `parameters`, `seconds` and `runs`; after the first, also
+        the `difference` in the figure that `metric` names, `difference_interval` and `verdict`.
+        `notes` says in words how they came about.
 
     Raises:
         TorchcapsError: A row or the data cannot be used, or `out` holds something else.
@@ -77,6 +85,7 @@ def compare(
     folder, seed = Path(out), checked("seed", CountOrZero, seed)
     count = checked("seeds", Annotated[Count, ("at_most", 1000)], seeds)
     folds = checked("folds", Annotated[int, ("at_least", 2)] | None, folds)
+    metric = checked("metric", Metric | None, metric)
     options = TrainingOptions.of(keywords)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise TorchcapsError("a comparison runs in one process: start it without torchrun")
@@ -88,8 +97,11 @@ def compare(
     read_record(folder, request)  # Before the data is read, which can take minutes.
 
     designs = _designs(rows, data, options.data_options, list(range(seed, seed + count)), folds)
+    judged = chosen_metric(metric, designs[0])
     equal = equal_settings(rows, [design.trials[0] for design in designs], options.backend)
-    outcomes = [Outcome(row.given(equal), each) for row, each in zip(rows, designs, strict=True)]
+    outcomes = [
+        Outcome(row.given(equal), each, judged) for row, each in zip(rows, designs, strict=True)
+    ]
     with locked(folder):
         _train_all(outcomes, register(folder, request, outcomes), options)
         result = summarise(outcomes, equal)
@@ -137,6 +149,10 @@ def _attempt(outcome: Outcome, trial: Trial, folder: Path, options: TrainingOpti
     """Trains or continues one run and scores it, or notes why that failed."""
     row = outcome.row
     assert trial.data.test is not None
+    if not outcome.is_warm and not (folder / SCORES).exists():
+        outcome.is_warm = True
+        with suppress(Exception):  # The training meets the same failure, and says more about it.
+            warm_up(row.plan(trial, options.backend), options)
     try:
         run = train(
             row.model,
@@ -156,5 +172,6 @@ def _attempt(outcome: Outcome, trial: Trial, folder: Path, options: TrainingOpti
         raise
     except Exception as error:  # A user's own network may raise anything.
         kind = "" if isinstance(error, TorchcapsError) else f"{type(error).__name__}: "
-        outcome.error = f"in {trial.name}: {kind}{error}"
+        cause = str(error).replace("add --resume", "repeat the command")  # It always resumes.
+        outcome.error = f"in {trial.name}: {kind}{cause}"
         warn(f"{row.name} failed {outcome.error}")

@@ -3,16 +3,18 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchcaps import files
 from torchcaps.checkpoint import layout
 from torchcaps.checkpoint.migration import upgraded_comparison
-from torchcaps.comparison import page, tables
+from torchcaps.comparison import identity, page, tables
 from torchcaps.comparison.results import Outcome
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.csv_files import write_rows
+from torchcaps.messages import notice
 from torchcaps.training.resuming import describe_changes
 
 RECORD = "comparison.json"
@@ -46,8 +48,9 @@ def read_record(folder: Path, request: Mapping[str, Any]) -> dict[str, Any]:
 def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcome]) -> list[Path]:
     """Records the comparison, and returns the folder of each row's runs.
 
-    A row that was ever trained here with the same settings gets that folder again, and any other a
-    new one. So rows can be added, dropped or mended, and no result is taken for another's.
+    A row that was ever trained here with the same settings and network gets that folder again, and
+    any other a new one. So rows can be added, dropped or mended, and no result is taken for
+    another's.
     """
     record = read_record(folder, request)
     designs = {json.dumps(each.row.record["data"]): each.design for each in outcomes}
@@ -62,14 +65,29 @@ def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcom
                 f"{folder} holds a comparison on other data: its images, labels, groups or data "
                 f"options are not those of {design.data.source} now. Choose another --out"
             )
-    rows, places = record["rows"], []
-    for row in (outcome.row for outcome in outcomes):
-        known = (name for name, recorded in rows.items() if recorded == row.record)
-        name = next(known, f"{len(rows) + 1}-{row.model}")
-        rows[name] = row.record
-        places.append(folder / name)
+    places = [_place(folder, record, outcome) for outcome in outcomes]
     files.write_json(folder / RECORD, record)
     return places
+
+
+def _place(folder: Path, record: dict[str, Any], outcome: Outcome) -> Path:
+    rows, networks = record["rows"], record.setdefault("networks", {})
+    row, trial = outcome.row, outcome.design.trials[0]
+    make_plan = partial(row.plan, trial, "reference")  # The same on every machine.
+    network, changed = identity.identify(make_plan), None
+    for name in [name for name, recorded in rows.items() if recorded == row.record]:
+        if name in networks:
+            changed = identity.change(networks[name], network)
+        else:
+            changed = identity.change_since(folder / name / trial.name, make_plan().model, trial)
+        if not changed:
+            break
+    else:
+        name = f"{len(rows) + 1}-{row.model}"
+    if changed:
+        notice("%s has changed (%s), so it is trained anew in %s.", row.name, changed, name)
+    rows[name], networks[name] = row.record, network | networks.get(name, {})
+    return folder / name
 
 
 def write_results(folder: Path, result: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:

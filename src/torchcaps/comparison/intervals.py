@@ -10,7 +10,11 @@ from torchcaps.inference.statistics import Interval, student
 
 
 def interval(
-    values: np.ndarray, design: Design, over_cases: Callable[..., Interval], least: float
+    values: np.ndarray,
+    design: Design,
+    over_cases: Callable[..., Interval],
+    least: float,
+    weights: np.ndarray | None = None,
 ) -> list[float]:
     """The 95% interval, within `least`..1, for the mean of values [seeds, cases].
 
@@ -18,23 +22,32 @@ def interval(
     quantile. Squares add, as in Banerjee's method: Welch's covers too seldom with so few trainings.
     It is never narrower than Student's interval over the seeds alone, or over the folds.
     """
-    mean = values.mean()
-    reaches = np.abs(np.array(over_cases(values.mean(0), design.cases.groups)) - mean)
+    weights = np.ones(values.shape[1]) if weights is None else weights
+    means = np.average(values, 1, weights)
+    mean, (low, high) = means.mean(), over_cases(values.mean(0), design.cases.groups, weights)
+    reaches = np.abs(np.array([low, high]) - mean)
     if len(values) > 1:
-        variance, t = values.mean(1).var(ddof=1) / len(values), student(len(values))
-        counted = values.var(0, ddof=1).mean() / values.size  # The part that the cases explain.
+        variance, t = means.var(ddof=1) / len(values), student(len(values))
+        counted = (values * weights).var(0, ddof=1).mean() / values.size  # What the cases explain.
         added = t * math.sqrt(max(variance - counted, 0))
         reaches = np.maximum(np.hypot(reaches, added), t * math.sqrt(variance))
     if design.folds:
-        reaches = np.maximum(reaches, _over_folds(values, design, design.folds))
-    return [max(float(mean - reaches[0]), least), min(float(mean + reaches[1]), 1.0)]
+        reaches = np.maximum(reaches, _over_folds(values, weights, design, design.folds))
+    low, high = min(low, mean - reaches[0]), max(high, mean + reaches[1])
+    return [max(float(low), least), min(float(high), 1.0)]
 
 
-def _over_folds(values: np.ndarray, design: Design, folds: int) -> float:
+def _over_folds(values: np.ndarray, weights: np.ndarray, design: Design, folds: int) -> float:
     """Half of Nadeau and Bengio's interval, whose term 1 / (folds - 1) is test over training cases.
 
     Folds share most of their training cases, so they agree more than new studies would. More seeds
-    divide the same cases again, so they do not lower the term 1 / folds.
+    divide the same cases again, so they do not lower the term 1 / folds, and they raise the degrees
+    of freedom to five at most, as in Dietterich's test.
     """
-    means = [values[design.seeds.index(trial.seed), trial.rows].mean() for trial in design.trials]
-    return student(len(means)) * math.sqrt(np.var(means, ddof=1) * (1 / folds + 1 / (folds - 1)))
+    means = [
+        np.average(values[design.seeds.index(trial.seed), trial.rows], weights=weights[trial.rows])
+        for trial in design.trials
+        if weights[trial.rows].any()
+    ]
+    t = student(min(len(means), max(folds, 6)))
+    return t * math.sqrt(np.var(means, ddof=1) * (1 / folds + 1 / (folds - 1)))

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.ticker import MaxNLocator
 
 import torchcaps
+from torchcaps.comparison.metrics import TITLES
 from torchcaps.comparison.tables import cells
 from torchcaps.messages import printable
 
@@ -37,14 +38,16 @@ def render(result: Mapping[str, Any]) -> str:
         finalize=lambda value: value if hasattr(value, "__html__") else printable(value),
     )
     rows = [row for row in result["rows"] if row["error"] is None]
-    accuracies = [end for row in rows for end in row["accuracy_interval"]]
-    accuracies += [run["accuracy"] for row in rows for run in row["runs"]]
+    metric = result["metric"]
+    figures = [end for row in rows for end in row[f"{metric}_interval"]]
+    figures += [run[metric] for row in rows for run in row["runs"] if run[metric] is not None]
     differences = [end for row in rows for end in row["difference_interval"] or ()]
     return environment.get_template("page.html").render(
         result,
         table=cells(result),
         plotted=rows,
-        accuracy=Axis.around(accuracies) if accuracies else None,
+        title=TITLES[metric],
+        figure=Axis.around(figures) if figures else None,
         difference=Axis.around([0, *differences]) if differences else None,
         version=torchcaps.__version__,
     )

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcaps.checkpoint import Run
+from torchcaps.comparison import metrics
 from torchcaps.comparison.design import Design, Trial
 from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.rows import ResolvedRow
@@ -16,8 +17,9 @@ from torchcaps.inference.statistics import accuracy_interval, difference_interva
 from torchcaps.settings import as_json, flattened
 from torchcaps.tasks.base import mean
 
-# Means over a row's trainings.
-FIGURES = ("balanced_accuracy", "top_k_accuracy", "roc_auc", "seconds", "epochs")
+_MEANS = ("top_k_accuracy", "roc_auc", "seconds", "epochs")  # Over a row's trainings.
+FIGURES = ("balanced_accuracy", *_MEANS)
+_GAIN = ("difference", "difference_interval", "verdict")
 
 
 @dataclass
@@ -26,9 +28,12 @@ class Outcome:
 
     row: ResolvedRow
     design: Design
+    metric: str
     runs: list[dict[str, Any]] = field(default_factory=list)
     answers: list[Tensor] = field(default_factory=list)
     correct: list[np.ndarray] = field(default_factory=list)
+    placed: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    is_warm: bool = False
     parameters: int | None = None
     error: str | None = None
 
@@ -38,23 +43,33 @@ class Outcome:
         measured = figures(scores, labels, run.class_names, trial.data.test.groups)
         self.answers.append(task.answer(scores))
         self.correct.append(task.correct(scores, labels).numpy())
+        if self.metric == "roc_auc":
+            present = task.present(labels, scores.shape[1]).numpy()
+            self.placed.append(metrics.placements(task.ranking(scores).numpy(), present))
+        kept = run.training["kept_epoch"]
+        has_one_answer = len(self.answers[-1].unique(dim=0)) == 1 < len(labels.unique(dim=0))
+        flagged = any(line["collapsed"] for line in run.metrics if line["epoch"] == kept)
         self.runs.append(
             {"path": str(run.path), "seed": trial.seed, "fold": trial.fold}
             | {key: value for key, value in measured.items() if not isinstance(value, dict | list)}
             | {
                 "seconds": sum(line["seconds"] for line in run.metrics),
                 "epochs": len(run.metrics),
-                "kept_epoch": run.training["kept_epoch"],
+                "kept_epoch": kept,
+                "collapsed": has_one_answer or flagged,
             }
         )
 
-    def hits(self) -> np.ndarray:
-        """[seeds, cases]: 1 where the answer was right."""
+    def terms(self) -> dict[str, metrics.Terms]:
+        """Those of each metric that gets an interval."""
         design = self.design
-        hits = np.zeros((len(design.seeds), len(design.cases)))
-        for trial, correct in zip(design.trials, self.correct, strict=True):
-            hits[design.seeds.index(trial.seed), trial.rows] = correct
-        return hits
+        hits = metrics.by_seed(design, self.correct)
+        found = {"accuracy": metrics.Terms(hits, np.ones(len(design.cases)))}
+        if not design.data.multi_label:
+            found["balanced_accuracy"] = metrics.balanced(hits, design.cases.labels.numpy())
+        if self.placed:
+            found["roc_auc"] = metrics.areas(design, self.placed)
+        return found
 
 
 def summarise(outcomes: Sequence[Outcome], equal: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,6 +80,7 @@ def summarise(outcomes: Sequence[Outcome], equal: Mapping[str, Any]) -> dict[str
         "data": design.data.source,
         "count": len(design.cases),
         "group_count": None if groups is None else len(np.unique(groups)),
+        "metric": outcomes[0].metric,
         "seeds": design.seeds,
         "folds": design.folds,
         "epochs": equal.get("epochs"),
@@ -76,20 +92,20 @@ def summarise(outcomes: Sequence[Outcome], equal: Mapping[str, Any]) -> dict[str
 
 def _row(outcome: Outcome, first: Outcome, design: Design) -> dict[str, Any]:
     row: dict[str, Any] = {"model": outcome.row.name}
-    row |= dict.fromkeys(["accuracy", "accuracy_interval", "difference", "difference_interval"])
-    row |= dict.fromkeys(["verdict", *FIGURES])
+    row |= dict.fromkeys(key + end for key in metrics.TITLES for end in ("", "_interval"))
+    row |= dict.fromkeys([*_GAIN, "balanced", "collapsed", *_MEANS])
     if outcome.error is None:
-        hits = outcome.hits()
-        row["accuracy"] = hits.mean()
-        row["accuracy_interval"] = interval(hits, design, accuracy_interval, 0.0)
-        row |= {key: mean(run.get(key) for run in outcome.runs) for key in FIGURES}
-        if outcome is not first and first.error is None:
-            gains = hits - first.hits()
-            low, high = row["difference_interval"] = interval(
-                gains, design, difference_interval, -1.0
+        row |= {key: mean(run.get(key) for run in outcome.runs) for key in _MEANS}
+        row["collapsed"] = all(run["collapsed"] for run in outcome.runs)
+        terms = outcome.terms()
+        for key, each in terms.items():
+            row[key] = each.mean()
+            row[f"{key}_interval"] = interval(
+                each.values, design, accuracy_interval, 0.0, each.weights
             )
-            row["difference"] = gains.mean()
-            row["verdict"] = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
+        if outcome is not first and first.error is None:
+            gains = {key: _gain(terms[key], each, design) for key, each in first.terms().items()}
+            row |= gains[outcome.metric] | {"balanced": gains.get("balanced_accuracy")}
     return row | {
         "parameters": outcome.parameters,
         "error": outcome.error,
@@ -98,6 +114,13 @@ def _row(outcome: Outcome, first: Outcome, design: Design) -> dict[str, Any]:
         "settings": flattened(outcome.row.settings) | outcome.row.data_options,
         "runs": outcome.runs,
     }
+
+
+def _gain(own: metrics.Terms, first: metrics.Terms, design: Design) -> dict[str, Any]:
+    gains = own._replace(values=own.values - first.values)
+    low, high = interval(gains.values, design, difference_interval, -1.0, gains.weights)
+    verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
+    return dict(zip(_GAIN, (gains.mean(), [low, high], verdict), strict=True))
 
 
 def _notes(outcomes: Sequence[Outcome], design: Design, result: Mapping[str, Any]) -> list[str]:
@@ -121,6 +144,8 @@ def _notes(outcomes: Sequence[Outcome], design: Design, result: Mapping[str, Any
         notes.append(f"{covered}, but not the chance in training: --seeds 3 adds that.")
     if len(design.trials) == 2 or seeds == 2:
         notes.append("Two say little about that spread, which widens the intervals: use three.")
+    if any(run["collapsed"] for outcome in outcomes for run in outcome.runs):
+        notes.append("A collapsed training answers all cases alike, so beating it shows little.")
     if design.data.multi_label:
         notes.append("A case is right only if every one of its labels is.")
     return [note for note in notes if note]

@@ -4,29 +4,47 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torchcaps.comparison.metrics import TITLES
 from torchcaps.comparison.results import FIGURES, Outcome
 from torchcaps.inference.statistics import decimals, format_interval, format_percent
-
-_HEADINGS = ("model", "accuracy", "95% interval", "parameters", "time", "against the first row")
 
 
 def cells(result: Mapping[str, Any]) -> list[Sequence[str]]:
     """The headings, and then each row."""
-    return [_HEADINGS, *(_cells(row, result["count"]) for row in result["rows"])]
+    rows, metric = result["rows"], result.get("metric", "accuracy")
+    lines = [_cells(row, metric, result["count"]) for row in rows]
+    headings = list(max(lines, key=len))
+    return [headings, *([line.get(heading, "") for heading in headings] for line in lines)]
 
 
-def _cells(row: Mapping[str, Any], count: int) -> list[str]:
+def _cells(row: Mapping[str, Any], metric: str, count: int) -> dict[str, str]:
+    """By heading. The interval follows the figure that is judged by."""
+    line = {"model": row["model"]}
     if row["error"] is not None:
-        return [row["model"], "failed", "", "", "", ""]
+        return line | {"accuracy": "failed"}
+    for key, title in TITLES.items():
+        if row.get(f"{key}_interval"):
+            line[title] = format_percent(row[key], count)
+        if key == metric:
+            line["95% interval"] = format_interval(row[f"{key}_interval"], count)
+    collapsed = [run["collapsed"] for run in row.get("runs", ())]
+    if any(collapsed):
+        share = "" if all(collapsed) else f" in {sum(collapsed)} of {len(collapsed)}"
+        line["accuracy"] += f" (collapsed{share})"
     seconds = row["seconds"]
-    return [
-        row["model"],
-        format_percent(row["accuracy"], count),
-        format_interval(row["accuracy_interval"], count),
-        f"{row['parameters']:,}",
-        f"{seconds / 60:.0f} min" if seconds >= 600 else f"{seconds:.{int(seconds < 10)}f} s",
-        "" if row["verdict"] is None else _difference(row, decimals(count)),
-    ]
+    time = f"{seconds / 60:.0f} min" if seconds >= 600 else f"{seconds:.{int(seconds < 10)}f} s"
+    verdict = "" if row["verdict"] is None else _difference(row, decimals(count))
+    if (balanced := row.get("balanced")) and _differs(balanced, row, count):
+        verdict += f"; balanced accuracy {_difference(balanced, decimals(count))}"
+    against = "" if metric == "accuracy" else f"{TITLES[metric]} "
+    line |= {"parameters": f"{row['parameters']:,}", "time": time}
+    return line | {f"{against}against the first row": verdict}
+
+
+def _differs(one: Mapping[str, Any], other: Mapping[str, Any], count: int) -> bool:
+    """In the verdict, or by more than one case."""
+    gap = abs(one["difference"] - other["difference"])
+    return one["verdict"] != other["verdict"] or gap * count > 1
 
 
 def _difference(row: Mapping[str, Any], places: int) -> str:
@@ -48,7 +66,8 @@ def result_rows(result: Mapping[str, Any]) -> list[Iterable[Any]]:
         for key in ("accuracy", "difference"):
             low, high = row[f"{key}_interval"] or (None, None)
             found |= {key: row[key], f"{key}_low": low, f"{key}_high": high}
-        return found | {key: row[key] for key in ("verdict", "parameters", *FIGURES, "error")}
+        found |= {key: row[key] for key in ("verdict", "parameters", *FIGURES, "error")}
+        return found | {"metric": result["metric"], "collapsed": row["collapsed"]}
 
     lines = [line(row) for row in result["rows"]]
     return [lines[0], *(each.values() for each in lines)]

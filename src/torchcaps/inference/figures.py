@@ -1,5 +1,6 @@
 """The figures that `evaluate` and the report give for a model's scores."""
 
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -13,6 +14,9 @@ from torchcaps.messages import unknown
 from torchcaps.models import Classifier
 from torchcaps.tasks import task_of
 
+_YES = {"1", "+1", "1.0", "true", "yes", "positive"}
+_NUMBERED = re.compile(r"0*([2-9]|[1-9]\d+)(\.0)?")  # Beside a class 2 or 7, 1 is only a number.
+
 
 def figures(
     scores: Tensor,
@@ -21,29 +25,36 @@ def figures(
     groups: np.ndarray | None = None,
     positive: int | None = None,
 ) -> dict[str, Any]:
-    """The metrics of validation, with intervals and ROC AUC. Of two classes, 1 is `positive`."""
+    """The metrics of validation, with intervals and ROC AUC. `positive` is one of two classes."""
     task = task_of(labels)
     found, right = task.metrics(scores, labels, names), task.correct(scores, labels).numpy()
     found["accuracy_interval"] = list(accuracy_interval(right, groups))
     found["group_count"] = None if groups is None else len(np.unique(groups))
     present = task.present(labels, len(names)).numpy()
-    areas = list(map(roc_auc, scores.numpy().T, present.T))
+    areas = list(map(roc_auc, task.ranking(scores).numpy().T, present.T))
     for each, area in zip(found["classes"].values(), areas, strict=True):
         each["roc_auc"] = area
     known = [area for area in areas if area is not None]
     found["roc_auc"] = fmean(known) if known else None
-    if not task.multi_label and len(names) == 2:
-        positive = 1 if positive is None else positive
+    if task.multi_label or len(names) != 2:
+        return found
+    for each, rows in zip(found["classes"].values(), present.T, strict=True):
+        own = None if groups is None else groups[rows]
+        each["recall_interval"] = list(accuracy_interval(right[rows], own)) if rows.any() else None
+    if (positive := _positive_by_name(names) if positive is None else positive) is not None:
         found["positive_class"] = names[positive]
         for key, index in ("sensitivity", positive), ("specificity", 1 - positive):
-            rows = present[:, index]
-            found[key] = found["classes"][names[index]]["recall"]
-            found[f"{key}_interval"] = (
-                list(accuracy_interval(right[rows], None if groups is None else groups[rows]))
-                if rows.any()
-                else None
-            )
+            each = found["classes"][names[index]]
+            found |= {key: each["recall"], f"{key}_interval": each["recall_interval"]}
     return found
+
+
+def _positive_by_name(names: Sequence[str]) -> int | None:
+    """The order of the classes says nothing: "cancer" comes before "normal"."""
+    says_so = [name.strip().lower() in _YES for name in names]
+    if sum(says_so) != 1 or any(map(_NUMBERED.fullmatch, names)):
+        return None
+    return says_so.index(True)
 
 
 def positive_index(model: Classifier, name: str) -> int:

@@ -13,51 +13,78 @@ Interval = tuple[float, float]
 
 _QUANTILE = 0.975
 _Z = 1.959963984540054  # The normal distribution's.
+_FEW_DISAGREEMENTS = 200  # With more, Student's test is as good as the exact one.
+_FLIPS = 2**13
 
 
-def accuracy_interval(correct: ArrayLike, groups: ArrayLike | None = None) -> Interval:
+def accuracy_interval(
+    correct: ArrayLike, groups: ArrayLike | None = None, weights: np.ndarray | None = None
+) -> Interval:
     """Wilson's interval for the share of cases that are right.
 
-    With groups, it is taken at Korn and Graubard's effective count: that of independent cases
-    whose accuracy would vary as much as it does over these groups.
+    With groups or weights, it is taken at Korn and Graubard's effective count: that of independent
+    cases whose accuracy would vary as much as it does over these.
 
     Args:
         correct: [N], true or false; or each case's share of right answers, as over seeds.
         groups: [N], the name of each case's group.
+        weights: [N], each case's say in the share. Their mean is 1.
     """
     values = np.asarray(correct, np.float64)
-    share, sums, sizes = values.mean(), *_by_group(values, groups)
-    count = float(len(values))
-    if 1 < len(sizes) < len(values):
+    weights = np.ones(len(values)) if weights is None else weights
+    sums, sizes = _by_group(values * weights, groups), _by_group(weights, groups)
+    share, count = sums.sum() / sizes.sum(), _effective_groups(weights)
+    if len(sizes) > 1 and (sizes != 1).any():
         widening = student(_effective_groups(sizes)) / _Z
         variance = _jackknife_variance(sums, sizes) * widening**2
-        if variance > 0:
+        if variance > 0 and 0 < share < 1:
             count = min(count, share * (1 - share) / variance)
     return _guarded(_wilson(share, count if len(sizes) > 1 else 1), sizes, 0)
 
 
-def difference_interval(differences: ArrayLike, groups: ArrayLike | None = None) -> Interval:
+def difference_interval(
+    differences: ArrayLike, groups: ArrayLike | None = None, weights: np.ndarray | None = None
+) -> Interval:
     """The interval for the mean of paired differences, each from -1 to 1.
 
     It is Student's, over cases or groups, with Agresti and Min's half a win and half a loss for
-    each case of one more group, so that models that never disagree still get a width.
+    each case of one more group, so that models that never disagree still get a width. It excludes
+    zero only if the exact test agrees.
     """
     values = np.asarray(differences, np.float64)
-    sums, sizes = _by_group(values, groups)
+    weights = np.ones(len(values)) if weights is None else weights
+    sums, sizes = _by_group(values * weights, groups), _by_group(weights, groups)
     if len(sizes) < 2:
         return -1.0, 1.0
-    mean = values.mean()
-    added = sizes.mean() * (1 + mean**2) / len(values) ** 2
+    mean = sums.sum() / sizes.sum()
+    # A rare class's few groups may all agree by chance, so one more of them is in doubt too.
+    heaviest = _by_group(weights - 1, groups).max()
+    added = (sizes.mean() * (1 + mean**2) + heaviest**2 / 2) / len(values) ** 2
     reach = student(_effective_groups(sizes)) * math.sqrt(_jackknife_variance(sums, sizes) + added)
-    return _guarded((mean - reach, mean + reach), sizes, -1)
+    low, high = _guarded((mean - reach, mean + reach), sizes, -1)
+    if low * high > 0 and _could_be_chance(sums[sums != 0]):
+        return min(low, 0.0), max(high, 0.0)
+    return low, high
 
 
-def _by_group(values: np.ndarray, groups: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's sum and size. Without groups, each case is one."""
+def _could_be_chance(gains: np.ndarray) -> bool:
+    """Fisher's test, in which each gain might as well have been a loss. For hits, McNemar's."""
+    count = len(gains)
+    if count > _FEW_DISAGREEMENTS:
+        return False
+    if 2**count <= _FLIPS:
+        flips = np.arange(2**count)[:, None] >> np.arange(count) & 1
+    else:
+        flips = np.random.default_rng(0).integers(2, size=(_FLIPS, count), dtype=bool)
+    as_far = np.abs(gains.sum() - 2 * (flips @ gains)) >= abs(gains.sum()) - 1e-9
+    return bool(as_far.mean() > 2 * (1 - _QUANTILE))
+
+
+def _by_group(values: np.ndarray, groups: ArrayLike | None) -> np.ndarray:
+    """Each group's sum. Without groups, each case is one."""
     if groups is None:
-        return values, np.ones(len(values))
-    index = np.unique(np.asarray(groups), return_inverse=True)[1]
-    return np.bincount(index, values), np.bincount(index).astype(np.float64)
+        return values
+    return np.bincount(np.unique(np.asarray(groups), return_inverse=True)[1], values)
 
 
 def _jackknife_variance(sums: np.ndarray, sizes: np.ndarray) -> float:

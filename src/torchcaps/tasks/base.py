@@ -40,6 +40,10 @@ class Task(ABC):
     def metrics(self, scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
         """The figures of validation and of `evaluate`, as plain JSON values."""
 
+    def ranking(self, scores: Tensor) -> Tensor:
+        """What orders the cases for each class's ROC curve [N, J]."""
+        return scores
+
     def class_counts(self, labels: Tensor, classes: int = 0) -> Tensor:
         """How many cases each class has, for at least so many classes."""
         return self.pairs(labels)[1].bincount(minlength=classes)

@@ -1,12 +1,15 @@
 """One class for each case."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchcaps.tasks.base import Task, accuracy, class_metrics, mean
+
+MAX_MATRIX_CLASSES = 1000  # A confusion matrix of 10,000 would take gigabytes.
 
 
 class Classification(Task):
@@ -31,12 +34,32 @@ class Classification(Task):
     def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
         return self.answer(scores) == labels
 
+    def ranking(self, scores: Tensor) -> Tensor:
+        """Of two classes, the log odds: two capsules' lengths need not sum to 1."""
+        if scores.shape[1] != 2:
+            return scores
+        logs = scores.double().clamp(min=torch.finfo(torch.double).tiny).log()
+        return logs - logs.flip(1)
+
     def metrics(self, scores: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
-        J = len(names)
-        matrix = (labels * J + self.answer(scores)).bincount(minlength=J * J).view(J, J)
-        classes = class_metrics(matrix.diagonal(), matrix.sum(0), matrix.sum(1))
-        return accuracy(self.correct(scores, labels)) | {
+        J, said = len(names), self.answer(scores)
+        right = said == labels
+        counts = (each.bincount(minlength=J) for each in (labels[right], said, labels))
+        classes, matrix = class_metrics(*counts), None
+        if J <= MAX_MATRIX_CLASSES:
+            matrix = (labels * J + said).bincount(minlength=J * J).view(J, J).tolist()
+        return accuracy(right) | {
             "balanced_accuracy": mean(each["recall"] for each in classes),
             "classes": dict(zip(names, classes, strict=True)),
-            "confusion_matrix": matrix.tolist(),
+            "confusion_matrix": matrix,
+            "confusions": [
+                [names[true], names[given], count]
+                for true, given, count in confusions(labels.tolist(), said.tolist())
+            ],
         }
+
+
+def confusions(true: Iterable[int], said: Iterable[int]) -> list[tuple[int, int, int]]:
+    """Each (true class, other class that was said, count), the commonest first."""
+    pairs = sorted(pair for pair in zip(true, said, strict=True) if pair[0] != pair[1])
+    return [(*pair, count) for pair, count in Counter(pairs).most_common()]

@@ -1,0 +1,125 @@
+"""What a row's results depend on beyond its settings: its code, its defaults and its backbone."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcaps.checkpoint import layout, load
+from torchcaps.checkpoint.record import read_record
+from torchcaps.comparison.design import Trial
+from torchcaps.comparison.held_out import SCORES
+from torchcaps.devices import fork_rng
+from torchcaps.errors import TorchcapsError
+from torchcaps.inference.scoring import score
+from torchcaps.models import Classifier, capsule_loss
+from torchcaps.models.backbone import Backbone
+from torchcaps.models.registry import model_entry
+from torchcaps.settings import as_json, flattened
+from torchcaps.training.finetuning import weights_fingerprint
+from torchcaps.training.frozen import probe_images
+from torchcaps.training.plan import Plan
+
+_ROUNDING = {"weights": 1e-5, "passes": 1e-3}  # What another processor may change, relatively.
+_PROBED_CASES = 8
+
+
+def identify(make_plan: Callable[[], Plan]) -> dict[str, Any]:
+    """Plain JSON values, which `change` compares."""
+    plan = make_plan()
+    found = {"recipe": asdict(plan.recipe), "options": _options(vars(plan.model.config))}
+    backbones = (each for each in plan.model.modules() if isinstance(each, Backbone))
+    found |= {"backbone": [weights_fingerprint(each.state_dict()) for each in backbones]}
+    if model_entry(plan.model.name).built_in:
+        return as_json(flattened(found))
+    # A user's code may change under its name. What differs between two builds shows nothing.
+    one, other = _behaviour(plan.model), _behaviour(make_plan().model)
+    steady = {key: one[key] for key in one if _is_same(key, one[key], other.get(key, one[key]))}
+    return as_json(flattened(found) | steady)
+
+
+def change(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """The first thing that both know, and in which they differ."""
+    return next(
+        (key for key in then if not _is_same(key, then[key], now.get(key, then[key]))), None
+    )
+
+
+def change_since(run: Path, fresh: Classifier, trial: Trial) -> str | None:
+    """For a row that was not identified: what its first run shows to have changed."""
+    if not (run / layout.WEIGHTS).exists():
+        return None
+    then, now = (_options(each) for each in (read_record(run).options, vars(fresh.config)))
+    compared = [key for key in then if key.startswith("backbone_description.config.")]
+    if not model_entry(fresh.name).built_in:
+        compared = list(then)
+    if key := change({key: then[key] for key in compared}, now):
+        return f"options.{key}"
+    layout.read_tensors(run / layout.WEIGHTS)  # A damaged file is not a changed network.
+    try:
+        model = load(run, device="cpu")
+    except TorchcapsError:
+        return "layers"
+    trained = model.state_dict()
+    for name, weight in fresh.named_parameters():
+        if not weight.requires_grad and not _is_close(trained.get(name, weight), weight):
+            return "frozen weights"
+    if (run / SCORES).exists():
+        assert trial.data.test is not None
+        found = score(model, trial.data.test.subset(slice(_PROBED_CASES)))
+        if not _is_close(found, layout.read_tensors(run / SCORES)[0]["scores"][:_PROBED_CASES]):
+            return "scores"
+    return None
+
+
+def _options(options: Mapping[str, Any]) -> dict[str, Any]:
+    flat = flattened(as_json(options))
+    return {key: value for key, value in flat.items() if not key.endswith("transformers_version")}
+
+
+def _behaviour(model: Classifier) -> dict[str, Any]:
+    """Its layers, its first weights, and what it computes in evaluation and in training."""
+    weights = model.state_dict()
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    layers = ascii((str(model), shapes, trained, model.layer_rates()))
+    found: dict[str, Any] = {"layers": hashlib.sha256(layers.encode()).hexdigest()[:16]}
+    found |= {f"weights.{name}": _sketch(tensor) for name, tensor in weights.items()}
+    images = probe_images(model)
+    # A network that fails here fails again in its training, which reports it.
+    with suppress(Exception), fork_rng(images.device), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        for weight in model.parameters():
+            if not weight.any():  # It would hide the layers before it.
+                torch.nn.init.uniform_(weight, -0.1, 0.1)
+        found["passes.evaluation"] = _sketch(score(model, images))
+        labels = torch.arange(len(images)) % model.config.num_classes
+        capsule_loss(model.train()(images, labels), images, labels).backward()
+        gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
+        found["passes.training"] = _sketch(torch.cat(gradients))
+    return found
+
+
+def _sketch(tensor: Tensor) -> list[float]:
+    """Its length and its product with a fixed pattern. Unlike a hash, they survive rounding."""
+    values = tensor.detach().flatten().double().nan_to_num(0, 1, -1)
+    return [
+        values.norm().item(),
+        (values @ torch.arange(len(values)).double().square().cos()).item(),
+    ]
+
+
+def _is_same(key: str, then: Any, now: Any) -> bool:
+    if rounding := _ROUNDING.get(key.partition(".")[0]):
+        return np.allclose(then, now, rtol=0, atol=rounding * then[0])
+    return then == now
+
+
+def _is_close(then: Tensor, now: Tensor) -> bool:
+    return then.shape == now.shape and bool((then - now).norm() <= _ROUNDING["passes"] * now.norm())
