@@ -375,7 +375,7 @@ def forget_networks(folder):
         ({"activation": lambda x: x.relu().detach()}, True),
         ({"dropout": 0.5}, True),
         ({"scale": 0.5}, True),
-        ({"rate": 1e-3}, True),
+        *[({"rate": 1e-3}, known) for known in (True, False)],
     ],
 )
 def test_an_edited_network_is_trained_anew_and_its_old_runs_are_kept(tmp_path, edit, identified):
@@ -388,6 +388,20 @@ def test_an_edited_network_is_trained_anew_and_its_old_runs_are_kept(tmp_path, e
     if not identified:
         forget_networks(tmp_path)
     assert [folder(**edit), folder(**edit), folder()] == ["2-mine", "2-mine", "1-mine"]
+
+
+def test_a_further_seed_keeps_the_defaults_that_its_row_began_with(tmp_path):
+    def recipes(seeds):
+        [row] = quick(["linear"], noise(), tmp_path, seeds=seeds)["rows"]
+        return [read_run(run["path"]).training["recipe"] for run in row["runs"]]
+
+    recipes(1)
+    forget_networks(tmp_path)
+    record = json.loads((path := tmp_path / "1-linear/seed-0/run.json").read_text())
+    record["training"]["recipe"]["augmentation"]["noise"] = 0.125  # As by an earlier release.
+    path.write_text(json.dumps(record))
+    for _ in range(2):
+        assert [each["augmentation"]["noise"] for each in recipes(2)] == [0.125, 0.125]
 
 
 def test_a_network_that_ignores_the_seed_still_continues(tmp_path):

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import torch
 
 from torchcaps import files
-from torchcaps.checkpoint.folder import locked
+from torchcaps.checkpoint.folder import holds_run, locked
+from torchcaps.checkpoint.record import read_record as read_run_record
 from torchcaps.comparison.design import Design, Trial, make_design
 from torchcaps.comparison.folder import read_record, register, write_results
 from torchcaps.comparison.held_out import SCORES, held_out_scores
@@ -21,7 +22,7 @@ from torchcaps.comparison.warm_up import warm_up
 from torchcaps.devices import choose_device, host_by_default
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice, warn
-from torchcaps.settings import Count, CountOrZero, as_json, checked
+from torchcaps.settings import Count, CountOrZero, as_json, checked, flattened, merged
 from torchcaps.training import TrainingOptions, train
 from torchcaps.training.recipe_files import recorded_recipe
 from torchcaps.training.system import checked_machine
@@ -145,6 +146,15 @@ def _train_all(
             _attempt(outcome, trial, place / trial.name, options)
 
 
+def _settings(outcome: Outcome, folder: Path) -> dict[str, Any]:
+    """A run that began when the row's defaults were torchcaps's own did not ask for them."""
+    defaults = outcome.defaults
+    if defaults and holds_run(folder):
+        asked = flattened(read_run_record(folder).training["request"])
+        defaults = {key: value for key, value in defaults.items() if key in asked}
+    return merged(defaults, outcome.row.settings)
+
+
 def _attempt(outcome: Outcome, trial: Trial, folder: Path, options: TrainingOptions) -> None:
     """Trains or continues one run and scores it, or notes why that failed."""
     row = outcome.row
@@ -159,7 +169,7 @@ def _attempt(outcome: Outcome, trial: Trial, folder: Path, options: TrainingOpti
             replace(trial.data, summary=()),
             out=folder,
             recipe=row.recipe,
-            settings=row.settings,
+            settings=_settings(outcome, folder),
             seed=trial.seed,
             resume=True,
             **{name: getattr(options, name) for name in _AS_GIVEN},

@@ -79,7 +79,8 @@ def _place(folder: Path, record: dict[str, Any], outcome: Outcome) -> Path:
         if name in networks:
             changed = identity.change(networks[name], network)
         else:
-            changed = identity.change_since(folder / name / trial.name, make_plan().model, trial)
+            first = folder / name / trial.name
+            changed = identity.change_since(first, network, make_plan().model, trial)
         if not changed:
             break
     else:
@@ -87,6 +88,7 @@ def _place(folder: Path, record: dict[str, Any], outcome: Outcome) -> Path:
     if changed:
         notice("%s has changed (%s), so it is trained anew in %s.", row.name, changed, name)
     rows[name], networks[name] = row.record, network | networks.get(name, {})
+    outcome.defaults = identity.earlier_defaults(folder / name / trial.name, network)
     return folder / name
 
 

@@ -28,20 +28,21 @@ from torchcaps.training.plan import Plan
 
 _ROUNDING = {"weights": 1e-5, "passes": 1e-3}  # What another processor may change, relatively.
 _PROBED_CASES = 8
+_DESCRIPTION = "options.backbone_description."
 
 
 def identify(make_plan: Callable[[], Plan]) -> dict[str, Any]:
     """Plain JSON values, which `change` compares."""
     plan = make_plan()
-    found = {"recipe": asdict(plan.recipe), "options": _options(vars(plan.model.config))}
+    found = _settings(asdict(plan.recipe), vars(plan.model.config))
     backbones = (each for each in plan.model.modules() if isinstance(each, Backbone))
-    found |= {"backbone": [weights_fingerprint(each.state_dict()) for each in backbones]}
+    found["backbone"] = [weights_fingerprint(each.state_dict()) for each in backbones]
     if model_entry(plan.model.name).built_in:
-        return as_json(flattened(found))
+        return found
     # A user's code may change under its name. What differs between two builds shows nothing.
     one, other = _behaviour(plan.model), _behaviour(make_plan().model)
     steady = {key: one[key] for key in one if _is_same(key, one[key], other.get(key, one[key]))}
-    return as_json(flattened(found) | steady)
+    return found | steady
 
 
 def change(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
@@ -51,16 +52,25 @@ def change(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     )
 
 
-def change_since(run: Path, fresh: Classifier, trial: Trial) -> str | None:
-    """For a row that was not identified: what its first run shows to have changed."""
+def earlier_defaults(run: Path, now: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with which a row's further runs are like its first, if defaults have changed."""
+    return {
+        key.removeprefix("recipe."): value
+        for key, value in _differences(run, now).items()
+        if not key.startswith(_DESCRIPTION)
+    }
+
+
+def change_since(run: Path, now: Mapping[str, Any], fresh: Classifier, trial: Trial) -> str | None:
+    """For a row that was not identified: what its first run shows the user to have changed."""
     if not (run / layout.WEIGHTS).exists():
         return None
-    then, now = (_options(each) for each in (read_record(run).options, vars(fresh.config)))
-    compared = [key for key in then if key.startswith("backbone_description.config.")]
-    if not model_entry(fresh.name).built_in:
-        compared = list(then)
-    if key := change({key: then[key] for key in compared}, now):
-        return f"options.{key}"
+    entry, editable = model_entry(fresh.name), [f"{_DESCRIPTION}config."]
+    if not entry.built_in:
+        editable += [f"options.{name}" for name in entry.options]
+        editable += [f"recipe.{key.partition('.')[2]}" for key in flattened(entry.recipes)]
+    if edited := [key for key in _differences(run, now) if key.startswith(tuple(editable))]:
+        return edited[0]
     layout.read_tensors(run / layout.WEIGHTS)  # A damaged file is not a changed network.
     try:
         model = load(run, device="cpu")
@@ -78,9 +88,17 @@ def change_since(run: Path, fresh: Classifier, trial: Trial) -> str | None:
     return None
 
 
-def _options(options: Mapping[str, Any]) -> dict[str, Any]:
-    flat = flattened(as_json(options))
+def _settings(recipe: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    flat = flattened(as_json({"recipe": {**recipe, "options": {}}, "options": options}))
     return {key: value for key, value in flat.items() if not key.endswith("transformers_version")}
+
+
+def _differences(run: Path, now: Mapping[str, Any]) -> dict[str, Any]:
+    if not (run / layout.RECORD).exists():
+        return {}
+    record = read_record(run)
+    then = _settings(record.training.get("recipe", {}), record.options)
+    return {key: value for key, value in then.items() if now.get(key, value) != value}
 
 
 def _behaviour(model: Classifier) -> dict[str, Any]:

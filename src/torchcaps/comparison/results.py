@@ -33,6 +33,7 @@ class Outcome:
     answers: list[Tensor] = field(default_factory=list)
     correct: list[np.ndarray] = field(default_factory=list)
     placed: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    defaults: dict[str, Any] = field(default_factory=dict)  # Its first run's, where not today's.
     is_warm: bool = False
     parameters: int | None = None
     error: str | None = None

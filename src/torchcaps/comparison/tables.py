@@ -13,7 +13,7 @@ def cells(result: Mapping[str, Any]) -> list[Sequence[str]]:
     """The headings, and then each row."""
     rows, metric = result["rows"], result.get("metric", "accuracy")
     lines = [_cells(row, metric, result["count"]) for row in rows]
-    headings = list(max(lines, key=len))
+    headings = max((list(line) for line in lines), key=len)
     return [headings, *([line.get(heading, "") for heading in headings] for line in lines)]
 
 

@@ -73,7 +73,7 @@ def _could_be_chance(gains: np.ndarray) -> bool:
     if count > _FEW_DISAGREEMENTS:
         return False
     if 2**count <= _FLIPS:
-        flips = np.arange(2**count)[:, None] >> np.arange(count) & 1
+        flips = (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(bool)
     else:
         flips = np.random.default_rng(0).integers(2, size=(_FLIPS, count), dtype=bool)
     as_far = np.abs(gains.sum() - 2 * (flips @ gains)) >= abs(gains.sum()) - 1e-9
