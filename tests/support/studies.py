@@ -4,9 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.metrics import Terms, areas, balanced, by_seed, placements
-from torchcaps.inference.statistics import difference_interval
 
 FEATURES = 50
 
@@ -51,10 +49,7 @@ def study(random, signals, *, units, size=1, rare=0.5, seeds=1, folds=None, lean
         rows.append(
             [Terms(right, np.ones(len(groups))), balanced(right, labels), areas(design, placed)]
         )
-    return [
-        interval(second.values - first.values, design, difference_interval, -1, first.weights)
-        for first, second in zip(*rows, strict=True)
-    ]
+    return [second.gain(first, design)[1] for first, second in zip(*rows, strict=True)]
 
 
 def verdicts(count, signals, **setting):

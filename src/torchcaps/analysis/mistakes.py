@@ -1,5 +1,6 @@
 """Which classes are confused, and which images are mistaken with most confidence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +35,7 @@ class Mistakes:
     accuracy: float
     scores: np.ndarray
     confusion: np.ndarray
-    confusions: list[tuple[int, int, int]]
+    confusions: Sequence[tuple[int, int, int]] = ()
     indices: np.ndarray
     predicted: np.ndarray
     true: np.ndarray

@@ -88,7 +88,7 @@ def _place(folder: Path, record: dict[str, Any], outcome: Outcome) -> Path:
     if changed:
         notice("%s has changed (%s), so it is trained anew in %s.", row.name, changed, name)
     rows[name], networks[name] = row.record, network | networks.get(name, {})
-    outcome.defaults = identity.earlier_defaults(folder / name / trial.name, network)
+    outcome.defaults = identity.earlier_defaults(folder / name / trial.name, row.model, network)
     return folder / name
 
 

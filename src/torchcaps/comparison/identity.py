@@ -28,7 +28,6 @@ from torchcaps.training.plan import Plan
 
 _ROUNDING = {"weights": 1e-5, "passes": 1e-3}  # What another processor may change, relatively.
 _PROBED_CASES = 8
-_DESCRIPTION = "options.backbone_description."
 
 
 def identify(make_plan: Callable[[], Plan]) -> dict[str, Any]:
@@ -52,12 +51,13 @@ def change(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     )
 
 
-def earlier_defaults(run: Path, now: Mapping[str, Any]) -> dict[str, Any]:
+def earlier_defaults(run: Path, model: str, now: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with which a row's further runs are like its first, if defaults have changed."""
+    options = [f"options.{name}" for name in model_entry(model).options]
     return {
         key.removeprefix("recipe."): value
         for key, value in _differences(run, now).items()
-        if not key.startswith(_DESCRIPTION)
+        if key.startswith("recipe.") or key in options
     }
 
 
@@ -65,7 +65,7 @@ def change_since(run: Path, now: Mapping[str, Any], fresh: Classifier, trial: Tr
     """For a row that was not identified: what its first run shows the user to have changed."""
     if not (run / layout.WEIGHTS).exists():
         return None
-    entry, editable = model_entry(fresh.name), [f"{_DESCRIPTION}config."]
+    entry, editable = model_entry(fresh.name), ["options.backbone_description.config."]
     if not entry.built_in:
         editable += [f"options.{name}" for name in entry.options]
         editable += [f"recipe.{key.partition('.')[2]}" for key in flattened(entry.recipes)]

@@ -15,6 +15,7 @@ def interval(
     over_cases: Callable[..., Interval],
     least: float,
     weights: np.ndarray | None = None,
+    overlap: float = 1.0,
 ) -> list[float]:
     """The 95% interval, within `least`..1, for the mean of values [seeds, cases].
 
@@ -32,22 +33,23 @@ def interval(
         added = t * math.sqrt(max(variance - counted, 0))
         reaches = np.maximum(np.hypot(reaches, added), t * math.sqrt(variance))
     if design.folds:
-        reaches = np.maximum(reaches, _over_folds(values, weights, design, design.folds))
+        reaches = np.maximum(reaches, _over_folds(values, weights, design, overlap))
     low, high = min(low, mean - reaches[0]), max(high, mean + reaches[1])
     return [max(float(low), least), min(float(high), 1.0)]
 
 
-def _over_folds(values: np.ndarray, weights: np.ndarray, design: Design, folds: int) -> float:
+def _over_folds(values: np.ndarray, weights: np.ndarray, design: Design, overlap: float) -> float:
     """Half of Nadeau and Bengio's interval, whose term 1 / (folds - 1) is test over training cases.
 
     Folds share most of their training cases, so they agree more than new studies would. More seeds
     divide the same cases again, so they do not lower the term 1 / folds, and they raise the degrees
-    of freedom to five at most, as in Dietterich's test.
+    of freedom to seven at most: with all of them, 6% of equal models would be called different.
     """
+    folds = len(design.trials) // len(design.seeds)
     means = [
         np.average(values[design.seeds.index(trial.seed), trial.rows], weights=weights[trial.rows])
         for trial in design.trials
         if weights[trial.rows].any()
     ]
-    t = student(min(len(means), max(folds, 6)))
-    return t * math.sqrt(np.var(means, ddof=1) * (1 / folds + 1 / (folds - 1)))
+    t = student(min(len(means), max(folds, 8)))
+    return t * math.sqrt(np.var(means, ddof=1) * (1 / folds + overlap / (folds - 1)))

@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from torchcaps.comparison.design import Design
+from torchcaps.comparison.intervals import interval
 from torchcaps.errors import TorchcapsError
+from torchcaps.inference.statistics import accuracy_interval, difference_interval
 
 Metric = Literal["accuracy", "balanced-accuracy", "roc-auc"]
 
@@ -19,9 +21,19 @@ class Terms(NamedTuple):
 
     values: np.ndarray
     weights: np.ndarray
+    overlap: float = 1.0  # Multiplies Nadeau and Bengio's term for what folds share.
 
     def mean(self) -> float:
         return float(np.average(self.values, 1, self.weights).mean())
+
+    def interval(self, design: Design) -> list[float]:
+        return interval(self.values, design, accuracy_interval, 0.0, self.weights, self.overlap)
+
+    def gain(self, first: "Terms", design: Design) -> tuple[float, list[float]]:
+        """The difference from the first row on the same cases, and its interval."""
+        gains = self.values - first.values
+        ends = interval(gains, design, difference_interval, -1.0, self.weights, self.overlap)
+        return self._replace(values=gains).mean(), ends
 
 
 def chosen_metric(asked: Metric | None, design: Design) -> str:
@@ -79,4 +91,6 @@ def areas(design: Design, placed: Sequence[tuple[np.ndarray, np.ndarray]]) -> Te
     totals = weights.sum(1, keepdims=True)
     area, shared = sums.sum(1, keepdims=True) / totals, (weights / totals).mean(0)
     moves = (sums - area * weights) / totals
-    return Terms(area + moves / np.where(shared > 0, shared, 1), shared * len(shared))
+    values = area + moves / np.where(shared > 0, shared, 1)
+    # Near chance, the folds' areas agree more than their accuracies do.
+    return Terms(values, shared * len(shared), overlap=1.5)

@@ -10,10 +10,8 @@ from torch import Tensor
 from torchcaps.checkpoint import Run
 from torchcaps.comparison import metrics
 from torchcaps.comparison.design import Design, Trial
-from torchcaps.comparison.intervals import interval
 from torchcaps.comparison.rows import ResolvedRow
 from torchcaps.inference.figures import figures
-from torchcaps.inference.statistics import accuracy_interval, difference_interval
 from torchcaps.settings import as_json, flattened
 from torchcaps.tasks.base import mean
 
@@ -100,10 +98,7 @@ def _row(outcome: Outcome, first: Outcome, design: Design) -> dict[str, Any]:
         row["collapsed"] = all(run["collapsed"] for run in outcome.runs)
         terms = outcome.terms()
         for key, each in terms.items():
-            row[key] = each.mean()
-            row[f"{key}_interval"] = interval(
-                each.values, design, accuracy_interval, 0.0, each.weights
-            )
+            row |= {key: each.mean(), f"{key}_interval": each.interval(design)}
         if outcome is not first and first.error is None:
             gains = {key: _gain(terms[key], each, design) for key, each in first.terms().items()}
             row |= gains[outcome.metric] | {"balanced": gains.get("balanced_accuracy")}
@@ -118,10 +113,9 @@ def _row(outcome: Outcome, first: Outcome, design: Design) -> dict[str, Any]:
 
 
 def _gain(own: metrics.Terms, first: metrics.Terms, design: Design) -> dict[str, Any]:
-    gains = own._replace(values=own.values - first.values)
-    low, high = interval(gains.values, design, difference_interval, -1.0, gains.weights)
+    difference, (low, high) = own.gain(first, design)
     verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
-    return dict(zip(_GAIN, (gains.mean(), [low, high], verdict), strict=True))
+    return dict(zip(_GAIN, (difference, [low, high], verdict), strict=True))
 
 
 def _notes(outcomes: Sequence[Outcome], design: Design, result: Mapping[str, Any]) -> list[str]:
