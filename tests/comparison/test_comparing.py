@@ -298,15 +298,11 @@ class Pixel(torch.nn.Module):
 
 def test_naming_the_majority_is_not_better_and_is_marked(tmp_path, capsys):
     register_model("pixel")(lambda shape, classes, *, place=None: Pixel(place))
-    labels, images = np.arange(200) % 10 == 0, np.zeros((200, 4, 4), np.uint8)
-    images[labels | (np.arange(200) % 10 > 7), 0, 0] = 255  # Finds all, at 80% accuracy.
-    np.savez(
-        data := tmp_path / "rare.npz",
-        x_train=images,
-        y_train=labels * 1,
-        x_test=images // 2 * 2 | 2,
-        y_test=labels * 1,
-    )
+    labels = (np.arange(400) % 10 == 0).astype(int)
+    images = np.random.RandomState(0).randint(0, 255, (400, 4, 4), np.uint8)
+    images[:, 0, 0] = 255 * (labels | (np.arange(400) % 10 > 7))  # Finds all, at 80% accuracy.
+    splits = {"x_train": images[:200], "y_train": labels[:200]}
+    np.savez(data := tmp_path / "rare.npz", **splits, x_test=images[200:], y_test=labels[200:])
     rows, out = [("pixel", {"place": 0}), "pixel"], tmp_path / "out"
     result = quick(rows, data, out)
     first, second = result["rows"]

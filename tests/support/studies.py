@@ -11,7 +11,7 @@ FEATURES = 50
 
 class _Cases(SimpleNamespace):
     def __len__(self):
-        return len(self.groups)
+        return self.count
 
 
 def study(random, signals, *, units, size=1, rare=0.5, seeds=1, folds=None, leaning=0.0):
@@ -29,7 +29,10 @@ def study(random, signals, *, units, size=1, rare=0.5, seeds=1, folds=None, lean
         parts = [stratified % (folds or 1) == fold for fold in range(folds or 1)]
         trials += [SimpleNamespace(seed=seed, rows=rows) for rows in parts]
     design = SimpleNamespace(
-        cases=_Cases(groups=groups), seeds=list(range(seeds)), folds=folds, trials=trials
+        cases=_Cases(groups=groups if size > 1 else None, count=len(groups)),
+        seeds=list(range(seeds)),
+        folds=folds,
+        trials=trials,
     )
     rows = []
     for signal, bias in zip(signals, (leaning, -leaning), strict=True):

@@ -8,6 +8,8 @@ import numpy as np
 from torchcaps.comparison.design import Design
 from torchcaps.inference.statistics import Interval, student
 
+_MOST_GROUPED_MEANS = 8  # Counting all 15 of 5 folds × 3 seeds calls 6% of equal models different.
+
 
 def interval(
     values: np.ndarray,
@@ -42,8 +44,7 @@ def _over_folds(values: np.ndarray, weights: np.ndarray, design: Design, overlap
     """Half of Nadeau and Bengio's interval, whose term 1 / (folds - 1) is test over training cases.
 
     Folds share most of their training cases, so they agree more than new studies would. More seeds
-    divide the same cases again, so they do not lower the term 1 / folds, and they raise the degrees
-    of freedom to seven at most: with all of them, 6% of equal models would be called different.
+    divide the same cases again, so they do not lower the term 1 / folds.
     """
     folds = len(design.trials) // len(design.seeds)
     means = [
@@ -51,5 +52,7 @@ def _over_folds(values: np.ndarray, weights: np.ndarray, design: Design, overlap
         for trial in design.trials
         if weights[trial.rows].any()
     ]
-    t = student(min(len(means), max(folds, 8)))
-    return t * math.sqrt(np.var(means, ddof=1) * (1 / folds + overlap / (folds - 1)))
+    count = len(means)
+    if design.cases.groups is not None:  # A group's mean hardly changes with the seed.
+        count = min(count, max(folds, _MOST_GROUPED_MEANS))
+    return student(count) * math.sqrt(np.var(means, ddof=1) * (1 / folds + overlap / (folds - 1)))
