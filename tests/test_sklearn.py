@@ -18,7 +18,8 @@ from sklearn.utils.estimator_checks import check_estimator
 from support.runs import MODELS, RECIPE, TINY, bars
 from torch import nn
 
-from torchcaps import TorchcapsError, ops, register_model
+from torchcaps import TorchcapsError, ops, register_model, save
+from torchcaps.inference import predict
 from torchcaps.models import registry
 from torchcaps.sklearn import CapsNetClassifier
 
@@ -158,6 +159,35 @@ def test_values_far_outside_those_of_training_are_neither_clipped_nor_refused():
     row = X[:1].reshape(1, -1).astype(float)
     zero, far, farther = (pipeline.decision_function(row * each) for each in (0, 100, -200))
     np.testing.assert_allclose(farther - zero, -2 * (far - zero), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.float32])
+def test_bytes_and_fractions_are_not_taken_for_each_other(kind):
+    X, y = bars()
+    whole, fractions = X.astype(kind), X / 255
+    for first, then in [(fractions, whole), (fractions, whole * 0.99), (whole, fractions)]:
+        fitted = quick(epochs=1).fit(first, y)
+        for plausible in (first * 1.5, first * 0.1, first * 0):
+            fitted.predict(plausible)
+        with pytest.raises(TorchcapsError, match="scale X as it was in fit"):
+            fitted.predict(then)
+
+
+def test_a_saved_model_answers_bright_input_as_its_estimator_does(tmp_path):
+    X, y = bars()
+    fitted, bright = quick("logits", epochs=1, learning_rate=1e-3).fit(X / 255, y), X / 100
+    save(fitted.model_, tmp_path)
+    scores = [list(each["scores"].values()) for each in predict(tmp_path, bright, progress=False)]
+    np.testing.assert_allclose(scores, fitted.predict_proba(bright), atol=1e-5)
+
+
+def test_a_pickle_from_a_device_that_is_missing_predicts_on_the_cpu():
+    X, y = bars()
+    fitted = quick("capsnet", options=TINY["capsnet"], epochs=1, learning_rate=1e-3).fit(X, y)
+    fitted.set_params(device="cuda:99", backend="triton")
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(fitted)).transform(X), fitted.transform(X)
+    )
 
 
 def test_a_grid_search_and_a_pipeline_on_the_capsules():

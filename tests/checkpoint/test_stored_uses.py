@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.networks import register_own_head
 
+from torchcaps import create_model, load, save
 from torchcaps.checkpoint import read_run
 from torchcaps.comparison import compare
 from torchcaps.training import evaluate, predict, train
@@ -60,6 +61,15 @@ def test_a_finished_run_can_be_fine_tuned(expected, name):
     before, after = read_run(name), read_run("tuned")
     assert after.options == after.options | before.options
     assert after.preprocessing.shape == before.preprocessing.shape
+
+
+def test_an_own_network_keeps_its_head_when_it_is_saved_again_or_fine_tuned(expected):
+    stored = expected["runs"]["own-head"]
+    save(load("own-head"), "saved")
+    assert_answers("saved", stored, 1e-5)
+    train(data="bars.npz", out="tuned", init="saved", epochs=1, learning_rate=1e-9, progress=False)
+    assert_answers("tuned", stored, 1e-4)
+    assert create_model("own-head").network[2].routing.name == "class-attention"
 
 
 def test_a_comparison_keeps_its_results_and_takes_another_seed(expected):

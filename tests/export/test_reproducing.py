@@ -2,6 +2,8 @@
 
 import ast
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -70,6 +72,17 @@ def check_answers(page, model, inputs, convert, folder):
     for given, result in zip(inputs, results, strict=True):
         found = page["answer"](session, given, page[convert])
         assert found == pytest.approx({key: result[key] for key in found}, abs=1e-5)
+    if find_spec("cv2"):
+        check_opencv(folder / "model.onnx", session, torch.cat([batch, 0 * batch[:1]]).numpy())
+
+
+def check_opencv(path, session, images):
+    network = import_module("cv2").dnn.readNetFromONNX(str(path))
+    network.setInput(images)
+    names = [output.name for output in session.get_outputs()]
+    expected = session.run(names, {"images": images})
+    for found, values in zip(network.forward(names), expected, strict=True):
+        np.testing.assert_allclose(found.reshape(values.shape), values, rtol=1e-4, atol=1e-4)
 
 
 def pictures():
@@ -125,6 +138,21 @@ def test_a_users_network_with_every_routing_and_the_fit_content(page, tmp_path):
     model = create_model("mine", (1, 14, 14), 2)
     model.preprocess = Preprocessing((1, 14, 14), fit="content", background="dark")
     check_answers(page, model, pictures(), "as_in_torchcaps", tmp_path)
+
+
+class Normalising(torch.nn.Linear):
+    def forward(self, images):
+        x = images.flatten(1)
+        return super().forward(x / (x.square().sum(1, keepdim=True) + 1e-12).sqrt())
+
+
+def test_a_small_epsilon_survives_and_no_constant_is_a_node(tmp_path):
+    register_model("mine")(lambda input_shape, num_classes: Normalising(16, num_classes))
+    export_onnx(create_model("mine", (1, 4, 4)), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert np.isfinite(session.run(None, {"images": np.zeros((1, 1, 4, 4), np.float32)})).all()
+    nodes = import_module("onnx").load(tmp_path / "model.onnx").graph.node
+    assert "Constant" not in {node.op_type for node in nodes}  # OpenCV mistakes their types.
 
 
 class Branching(torch.nn.Linear):

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from torchcaps import nn, ops
+from torchcaps import create_model, nn, ops
+from torchcaps.nn.former import former_defaults
 
 
 @pytest.fixture
@@ -10,7 +11,14 @@ def head():
     return nn.CapsuleHead(6, 3, channels=2)
 
 
-def test_the_formula(head):
+def test_the_default_is_that_of_capsule_head_unless_it_is_to_iterate(head):
+    assert head.routing.name == create_model("capsule-head").classes.routing.name
+    assert nn.CapsuleHead(6, 3, iterations=2).routing.name == "dynamic"
+
+
+def test_the_formula_of_stored_runs():
+    with former_defaults(True):
+        head = nn.CapsuleHead(6, 3, channels=2)
     features = torch.randn(1, 5, 6)
     x = features / features.square().mean().sqrt()
     u = ops.squash(head.primary(x).view(1, 5 * 2, 8))
@@ -66,8 +74,10 @@ def test_nothing_to_route_gives_zero_capsules_and_finite_gradients(head):
 
 def test_couplings_lie_on_the_map(head):
     mask = torch.rand(2, 3, 4) < 0.6
+    mask[:, 0, 0] = True
     _, couplings = head(torch.randn(2, 6, 3, 4), mask, return_couplings=True)
-    assert_close(couplings.sum(-1), mask[..., None].float().expand(3, 2, 3, 4, 2))
+    assert_close(couplings.sum((2, 3, 4)), torch.ones(1, 2, 3))
+    assert torch.equal(couplings[0, ..., 0, 0] > 0, mask)
 
 
 def test_low_precision(head):

@@ -16,6 +16,7 @@ from torchcaps.data import Preprocessing
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import reading
 from torchcaps.models import Classifier
+from torchcaps.models.config import FORMER
 from torchcaps.settings import checked, prefixed
 
 
@@ -111,6 +112,8 @@ def record_text(model: Classifier, training: Mapping[str, Any]) -> str:
             f"not {type(preprocessing).__name__}"
         )
     options, class_names = asdict(model.config), [str(name) for name in model.class_names]
+    if not options[FORMER]:
+        del options[FORMER]
     _check_agreement(options, class_names, preprocessing)
     record = {
         "format_version": layout.FORMAT_VERSION,

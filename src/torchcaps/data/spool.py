@@ -8,7 +8,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +18,7 @@ import pooch
 from torchcaps.errors import TorchcapsError
 
 _DEFAULT_MEMORY_MB = 256
+_DEFAULT_FEATURES_MB = 10_240
 
 
 def cache_folder() -> Path:
@@ -27,10 +28,35 @@ def cache_folder() -> Path:
 
 def memory_limit() -> float:
     """The most bytes of one split that are held in memory."""
-    setting = os.environ.get("TORCHCAPS_DATA_MEMORY_MB") or str(_DEFAULT_MEMORY_MB)
+    return _megabytes("TORCHCAPS_DATA_MEMORY_MB", _DEFAULT_MEMORY_MB)
+
+
+def feature_cache_limit() -> float:
+    """The most bytes of features that are kept between trainings."""
+    return _megabytes("TORCHCAPS_FEATURE_CACHE_MB", _DEFAULT_FEATURES_MB)
+
+
+def _megabytes(variable: str, default: int) -> int:
+    setting = os.environ.get(variable) or str(default)
     if not setting.isdecimal():
-        raise TorchcapsError(f"TORCHCAPS_DATA_MEMORY_MB must be a whole number, not {setting!r}")
+        raise TorchcapsError(f"{variable} must be a whole number, not {setting!r}")
     return int(setting) * 2**20
+
+
+def prune(folder: Path, limit: float, *, keep: Path) -> None:
+    """Marks one file as used, and deletes the least recently used of its kind beyond the limit."""
+    found = {}
+    with suppress(OSError):  # Other processes prune too, and the cache may be read-only.
+        os.utime(keep)
+    for path in folder.glob(f"*{keep.suffix}"):
+        with suppress(OSError):
+            found[path] = path.stat()
+    excess = sum(status.st_size for status in found.values()) - limit
+    for path in sorted(found.keys() - {keep}, key=lambda path: found[path].st_mtime):
+        if excess > 0:
+            with suppress(OSError):
+                path.unlink()
+                excess -= found[path].st_size
 
 
 @contextmanager

@@ -147,6 +147,7 @@ def _probes(shape: tuple[int, ...]) -> list[Tensor]:
 def _translate(
     network: nn.Module, example: Tensor, outputs: list[str], metadata: dict[str, str]
 ) -> bytes:
+    from onnx_ir.passes.common import LiftConstantsToInitializersPass
     from onnxscript import optimizer
 
     try:
@@ -167,6 +168,8 @@ def _translate(
             optimizer.inline(program.model)
             optimizer.fold_constants(program.model, onnx_shape_inference=True)
             optimizer.remove_unused_nodes(program.model)
+            # OpenCV gives a Constant node's list of integers another type than a shape's.
+            LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(program.model)
     except torch.onnx.OnnxExporterError as error:
         raise TorchcapsError(
             f"PyTorch cannot translate this model to ONNX, so nothing was written: {_cause(error)}"
@@ -174,8 +177,8 @@ def _translate(
     proto = program.model_proto
     graph = proto.graph
     # The exporter's notes include stack traces, and so the paths of the author's machine.
-    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.value_info]
-    for part in parts:
+    values: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for part in [proto, graph, *graph.node, *values]:
         part.ClearField("metadata_props")
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,36 +14,38 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import format_list, warn
-from torchcaps.models.adaptation import stride_to_fit
+from torchcaps.messages import format_list
+from torchcaps.models.adaptation import format_size, stride_to_fit
+from torchcaps.models.backbone_files import BackboneFiles
+from torchcaps.models.backbone_pixels import describe_pixels
 from torchcaps.models.loss import shrink
 
 _USUAL_SIDE = 224
 _MAX_POSITIONS = 64  # Larger maps are pooled, which makes a head's step as much cheaper.
 _MAX_EXTRA_TOKENS = 16  # A class token and registers, which come before the patches.
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_STRIDES = (2, 4, 8, 16, 32, 64)  # Of the last tokens of a transformer with several stages.
 # Labels are of no use here, and the rest could name code to fetch or to import.
 _LEFT_OUT = ("id2label", "label2id", "auto_map", "attn_implementation", "quantization_config")
 
 
+class UnfitSizeError(TorchcapsError):
+    """The backbone cannot take images of this size."""
+
+
 def describe_backbone(name: str) -> dict[str, Any]:
     """All but the weights that is needed to build a hub model or a folder's model again."""
-    with _transformers(name) as transformers:
-        path = transformers.utils.cached_file(_location(name), "config.json")
-        config = _architecture(json.loads(Path(path).read_bytes()), name)
-        path = transformers.utils.cached_file(
-            _location(name), "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
-        )
-        if path is None:
-            warn(f"{name} has no preprocessor_config.json, so ImageNet's normalisation is assumed")
-        pixels = _IMAGENET | (json.loads(Path(path).read_bytes()) if path else {})
-    if pixels.get("do_normalize") is False:
-        pixels |= {"image_mean": 0.0, "image_std": 1.0}
-    return {
-        "name": name,
-        "config": _plain(config.to_diff_dict()),
-        **{key: pixels[key] for key in _IMAGENET},
-    }
+    with _transformers(name):
+        files = BackboneFiles.latest(name)
+        config = _architecture(files.settings("config.json"), name)
+        pixels = describe_pixels(files, config)
+    settings = _plain(config.to_diff_dict())
+    return {"name": name, "revision": files.revision, "config": settings, **pixels}
+
+
+def native_size(description: Mapping[str, Any]) -> tuple[int, int]:
+    """The size that it learned on."""
+    size = description["config"].get("image_size") or _USUAL_SIDE
+    return (size, size) if isinstance(size, int) else (size[-2], size[-1])
 
 
 def input_size(size: Sequence[int], description: Mapping[str, Any]) -> tuple[int, ...]:
@@ -70,11 +71,15 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         name = self._name = description["name"]
-        self.size = tuple(size)
-        self.network = _network(name, description["config"], pretrained).requires_grad_(False)
+        self.size, self._bgr = tuple(size), description.get("bgr", False)
+        self._strides = description.get("strides", _STRIDES)
+        self.network = _network(description, pretrained).requires_grad_(False)
+        # LeViT keeps these in evaluation mode, however its weights are loaded or trained.
+        self._caching = [m for m in self.network.modules() if hasattr(m, "attention_bias_cache")]
         self._channels = getattr(self.network.config, "num_channels", 3)
         self.mean, self.std = (
-            nn.Buffer(torch.tensor(description[key]).float().reshape(-1, 1, 1)) for key in _IMAGENET
+            nn.Buffer(torch.tensor(description[key]).float().reshape(-1, 1, 1))
+            for key in ("image_mean", "image_std")
         )
         takes = inspect.signature(self.network.forward).parameters
         self._keywords = dict.fromkeys(takes.keys() & {"interpolate_pos_encoding"}, True)
@@ -83,8 +88,19 @@ class Backbone(nn.Module):
             raise TorchcapsError(f"unfreeze: {name} has {len(blocks)} blocks, not {unfreeze}")
         for block in blocks[len(blocks) - unfreeze :]:
             block.requires_grad_()
-        with _transformers(name), torch.no_grad():
-            self.width = self.eval()(torch.zeros(1, self._channels, *size)).shape[1]
+        try:
+            with torch.no_grad():
+                self.width = self.eval()(torch.zeros(1, self._channels, *size)).shape[1]
+        except Exception as error:  # Each architecture fails in its own way.
+            raise UnfitSizeError(
+                f"the backbone {name}, which learned on {format_size(native_size(description))}, "
+                f"gives no feature map for a backbone_size of {format_size(size)}: {error}"
+            ) from error
+
+    def settings(self) -> object:
+        """All but the weights that its features depend on."""
+        config = _plain(self.network.config.to_dict())  # It has the library's version too.
+        return json.dumps(config, sort_keys=True), self.size, self._bgr, tuple(self._strides)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -92,6 +108,9 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
+        for layer in self._caching:
+            layer.attention_bias_cache.clear()
+        images = images.flip(1) if self._bgr else images
         pixels = (images.expand(-1, self._channels, -1, -1) - self.mean) / self.std
         x = self.network(pixel_values=pixels, **self._keywords).last_hidden_state
         x = self._on_grid(x) if x.dim() == 3 else x
@@ -104,13 +123,14 @@ class Backbone(nn.Module):
         if own.keys() == self.network.state_dict().keys():
             return weights
         with _transformers(self._name):
-            network, missing = _loaded(self.network.config, None, state_dict=own)
+            network, missing = _loaded(self.network.config, own)
         others = {key: tensor for key, tensor in weights.items() if not key.startswith(prefix)}
         return weights if missing else others | network.state_dict(prefix=prefix)
 
     def _on_grid(self, tokens: Tensor) -> Tensor:
-        """A transformer's tokens [B, N, C] as a map. One of several stages has a stride of 32."""
-        for stride in (getattr(self.network.config, "patch_size", 32), 32):
+        """A transformer's tokens [B, N, C] as a map."""
+        patch = getattr(self.network.config, "patch_size", None)
+        for stride in [patch, *self._strides] if isinstance(patch, int) else self._strides:
             rows, columns = (math.ceil(side / stride) for side in self.size)
             if 0 <= (extra := tokens.shape[1] - rows * columns) <= _MAX_EXTRA_TOKENS:
                 return tokens[:, extra:].mT.unflatten(2, (rows, columns))
@@ -123,13 +143,6 @@ def with_current_names(model: nn.Module, weights: Mapping[str, Tensor]) -> Mappi
         if isinstance(layer, Backbone):
             weights = layer.renamed(weights, f"{name}.network.")
     return weights
-
-
-def _location(name: str) -> str:
-    path = Path(name).expanduser()
-    if path.is_file() or (path.is_absolute() and not path.exists()):
-        raise TorchcapsError(f"the backbone {name} is not a folder")
-    return str(path) if path.is_dir() else name
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,13 +168,15 @@ def _architecture(settings: Mapping[str, Any], name: str) -> Any:
     return config
 
 
-def _network(name: str, settings: Mapping[str, Any], pretrained: bool) -> Any:
+def _network(description: Mapping[str, Any], pretrained: bool) -> Any:
+    name, settings = description["name"], description["config"]
     with _transformers(name):
         config = _architecture(settings, name)
         if not pretrained:
             kind, keywords = _class_of(config)
             return kind(config, **keywords).float()
-        network, missing = _loaded(config, _location(name), use_safetensors=True)
+        files = BackboneFiles(name, description["revision"])
+        network, missing = _loaded(config, files.weights(settings.get("transformers_weights")))
     if missing:
         raise TorchcapsError(f"the backbone {name} lacks the weights {format_list(missing)}")
     return network
@@ -174,12 +189,13 @@ def _class_of(config: Any) -> tuple[Any, dict[str, bool]]:
     return kind, {"add_pooling_layer": False} if pools else {}
 
 
-def _loaded(config: Any, location: str | None, **source: Any) -> tuple[Any, list[str]]:
+def _loaded(config: Any, weights: Mapping[str, Tensor]) -> tuple[Any, list[str]]:
     """The network, and the names of the weights that were not found."""
     kind, keywords = _class_of(config)
     network, found = kind.from_pretrained(
-        location, config=config, dtype=torch.float32, output_loading_info=True, **keywords, **source
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True, **keywords
     )
+    network.name_or_path = ""  # As in one that is built again, or `save` would see an edit.
     return network, sorted(found["missing_keys"])
 
 
@@ -198,7 +214,7 @@ def _blocks(network: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def _transformers(name: str) -> Iterator[Any]:
+def _transformers(name: str) -> Iterator[None]:
     """The library, silenced, with its many kinds of failure turned into one."""
     try:
         transformers = import_module("transformers")
@@ -212,7 +228,7 @@ def _transformers(name: str) -> Iterator[Any]:
         logging.disable_progress_bar()
     logging.set_verbosity_error()  # It would list the classifier's weights, which are not wanted.
     try:
-        yield transformers
+        yield
     except TorchcapsError:
         raise
     except Exception as error:

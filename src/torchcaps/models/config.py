@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Self, get_type_hints
 from torchcaps.settings import Count
 
 FROM_DATA = ("input_shape", "num_classes", "multi_label")
+FORMER = "_former_defaults"
 _RESERVED = ("name", "backend")  # Arguments of `create_model` itself.
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -28,6 +29,7 @@ class Config:
 
     input_shape: tuple[Count, ...] = (1, 28, 28)
     num_classes: Count = 10
+    _former_defaults: bool = False  # No option: only stored runs have it. See `nn/former.py`.
 
     @property
     def dims(self) -> int:

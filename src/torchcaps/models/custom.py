@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcaps.errors import TorchcapsError
 from torchcaps.models import adaptation
 from torchcaps.models.base import Classifier, evaluating
-from torchcaps.models.config import Config
+from torchcaps.models.config import FORMER, Config
 from torchcaps.models.familiarity import Familiarity
 from torchcaps.models.output import Output
+from torchcaps.models.reading import Reading, reading_of
 from torchcaps.nn import MaskedDecoder
+from torchcaps.nn.former import has_former_defaults
+from torchcaps.ops.precision import at_least_float32
 
 
 def build_custom(build: Callable[..., nn.Module], config: Config) -> Classifier:
@@ -25,7 +29,7 @@ def build_custom(build: Callable[..., nn.Module], config: Config) -> Classifier:
 
 
 def _network(build: Callable[..., nn.Module], config: Config) -> nn.Module:
-    options = dict(vars(config))
+    options = {name: value for name, value in vars(config).items() if name != FORMER}
     try:
         network = build(options.pop("input_shape"), options.pop("num_classes"), **options)
     except (KeyError, AttributeError, TypeError, RuntimeError, AssertionError) as error:
@@ -57,6 +61,7 @@ class CustomClassifier(Classifier):
             self._share("familiarity", familiarity)
         if next(network.parameters(), None) is None:
             raise ValueError("it has no parameters to train")
+        self._reading: Reading = "logits"
         out = self._first_pass()
         if out.capsules is not None:
             self.capsule_size, self.features = out.capsules.shape[2], "the class capsule"
@@ -69,12 +74,21 @@ class CustomClassifier(Classifier):
 
     def _first_pass(self) -> Output:
         """Shows what the module returns, and gives lazy layers their weights."""
-        images = torch.zeros(2, *self.config.input_shape).to(next(self.parameters()).device)
+        shape, generator = (2, *self.config.input_shape), torch.Generator().manual_seed(0)
+        images = torch.rand(shape, generator=generator, device="cpu")
+        images = images.to(next(self.parameters()).device)
         try:
             with evaluating(self):
-                return self(images)
+                out = self(images)
+                if _may_be_scores(out) and not has_former_defaults():
+                    self._reading = reading_of(self.network, images, dict.fromkeys(self._takes))
+                return out
         except (RuntimeError, TypeError, IndexError) as error:
             raise ValueError(f"it fails on a batch {list(images.shape)}: {error}") from error
+
+    @property
+    def excludes_classes(self) -> bool:
+        return self._reading == "probabilities"
 
     @property
     def reconstructs(self) -> bool:
@@ -117,6 +131,19 @@ class CustomClassifier(Classifier):
         head = self.network.forward_head
         return self._run(head, self._head_takes, features, labels=labels, objects=objects)
 
+    def _output_of(self, result: Tensor) -> Output:
+        if self._reading == "one-signed" and self.multi_label:
+            raise TorchcapsError(
+                f"the outputs of {self.name} never change their sign, so as logits they would give "
+                "every image the same labels: return logits, class capsules, or lengths in 0..1"
+            )
+        if self._reading in ("logits", "one-signed"):
+            return super()._output_of(result)
+        scores = at_least_float32(result)
+        if self._reading == "probabilities":
+            return Output(scores, logits=scores.clamp(min=1e-30).log())
+        return Output(scores)
+
     def _run(self, part: Callable[..., Any], takes: set[str], x: Tensor, **given: Any) -> Output:
         out = part(x, **{key: given[key] for key in takes})
         if isinstance(out, Tensor) and out.dim() in (2, 3):
@@ -134,6 +161,13 @@ class CustomClassifier(Classifier):
                 f"its forward gives {list(out.scores.shape)}"
             )
         return self._completed(out, x)
+
+
+def _may_be_scores(out: Output) -> bool:
+    """Logits of both signs, which are the rule, need no trials."""
+    if out.logits is None or out.capsules is not None or out.logits.is_meta:
+        return False
+    return bool((out.logits >= 0).all() or (out.logits <= 0).all())
 
 
 def _labels_taken_by(function: Callable[..., object]) -> set[str]:

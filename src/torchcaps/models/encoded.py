@@ -1,12 +1,19 @@
 """What `capsule-head` and its control share: the encoder, and a measure of familiarity."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from torchcaps.models import adaptation
-from torchcaps.models.backbone import Backbone, describe_backbone, input_size
+from torchcaps.models.backbone import (
+    Backbone,
+    UnfitSizeError,
+    describe_backbone,
+    input_size,
+    native_size,
+)
 from torchcaps.models.base import Classifier
 from torchcaps.models.config import Config
 from torchcaps.models.familiarity import Familiarity
@@ -80,16 +87,20 @@ class EncodedClassifier(Classifier):
     evidence_layer = "encoder"
 
     def __init__(self, config: EncodedConfig) -> None:
-        pretrained, config = config.backbone_description is None, config.resolved()
+        given, config = config, config.resolved()
         super().__init__(config)
         self.encoder: Backbone | ResidualEncoder
-        if config.backbone_description and config.backbone_size:
-            self.encoder = Backbone(
-                config.backbone_description,
-                config.backbone_size,
-                config.unfreeze,
-                pretrained=pretrained,
-            )
+        if (description := config.backbone_description) and config.backbone_size:
+            pretrained = given.backbone_description is None
+            build = partial(Backbone, description, unfreeze=config.unfreeze, pretrained=pretrained)
+            try:
+                self.encoder = build(config.backbone_size)
+            except UnfitSizeError:
+                if given.backbone_size:
+                    raise
+                # Its windows or position embeddings need the size that it learned on.
+                self.config = replace(config, backbone_size=native_size(description))
+                self.encoder = build(native_size(description))
         else:
             assert config.stem_channels and config.stem_stride
             self.encoder = ResidualEncoder(
@@ -107,4 +118,6 @@ class EncodedClassifier(Classifier):
 
     def feature_sources(self) -> tuple[dict[str, Tensor], object]:
         """Those of the encoder alone, so that every head finds the same features in the cache."""
-        return self.encoder.state_dict(), getattr(self.encoder, "size", None)
+        if isinstance(self.encoder, Backbone):
+            return self.encoder.state_dict(), self.encoder.settings()
+        return super().feature_sources()

@@ -11,10 +11,11 @@ from torch import nn
 
 from torchcaps.errors import TorchcapsError
 from torchcaps.models.base import Classifier
-from torchcaps.models.config import Config, config_of_function, is_plain
+from torchcaps.models.config import FORMER, Config, config_of_function, is_plain
 from torchcaps.models.custom import build_custom
 from torchcaps.models.size import check_size
 from torchcaps.nn import set_backend
+from torchcaps.nn.former import former_defaults
 from torchcaps.ops.backends import Backend
 from torchcaps.plugins import load_entry_points
 from torchcaps.settings import parse
@@ -35,7 +36,7 @@ class ModelEntry:
     @property
     def options(self) -> dict[str, Any]:
         """The type of each keyword that `create_model` accepts."""
-        return {option.name: option.type for option in fields(self.config)}
+        return {option.name: option.type for option in fields(self.config) if option.name != FORMER}
 
 
 _MODELS: dict[str, ModelEntry] = {}
@@ -51,7 +52,8 @@ def register_model(
     `forward(images)` returns one of:
 
     - class capsules [B, J, D]: their lengths are the scores, and the loss is the margin loss;
-    - logits [B, J]: the loss is cross-entropy;
+    - scores [B, J] that cannot leave 0..1, such as capsule lengths: the margin loss too;
+    - logits or a softmax [B, J]: the loss is cross-entropy;
     - an `Output`. To reconstruct as well, take `forward(images, labels=None)`.
 
     As in timm, `forward` may be `forward_head(forward_features(images))`; `train` then caches
@@ -153,7 +155,7 @@ def create_model(
         8215568
     """
     entry = model_entry(name)
-    if unknown := [option for option in options if option not in entry.options]:
+    if unknown := [option for option in options if option not in (*entry.options, FORMER)]:
         raise TorchcapsError(
             f"{name} has no option {unknown[0]!r}: expected one of {', '.join(entry.options)}"
         )
@@ -166,8 +168,9 @@ def create_model(
         if not is_plain(value):
             raise TorchcapsError(f"{option}: expected a value that JSON can hold, not {value!r}")
     try:
-        check_size(entry.build, config)
-        model = entry.build(config)
+        with former_defaults(config._former_defaults):
+            check_size(entry.build, config)
+            model = entry.build(config)
     except ValueError as error:
         raise TorchcapsError(f"cannot build {name} with these options: {error}") from error
     model.name, model.title = name, entry.title

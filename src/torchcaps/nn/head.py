@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcaps.nn.former import has_former_defaults
 from torchcaps.nn.routed import RoutedLayer, routing_option
 from torchcaps.nn.routing.base import Routed, RoutingAlgorithm
 from torchcaps.ops.backends import Backend
@@ -30,23 +31,21 @@ class CapsuleHead(RoutedLayer):
     All positions share the matrices, so their order does not matter, and padding counts nowhere.
     A mask is [B, *size], and couplings are [iterations, B, *size, channels, J].
 
-    Without `routing`, v = dynamic_routing(gain · u / number of positions, weight). Its logits
-    shrink with the number of positions, so on a large map its couplings stay nearly even.
-
     Args:
         in_features: C, the features at each position.
         num_classes: J.
-        routing: A name from `list_routings()`, or a `RoutingAlgorithm`.
+        routing: A name from `list_routings()`, or a `RoutingAlgorithm`. By default
+            "class-attention", as in `capsule-head`; with `iterations`, "dynamic".
         channels: Primary capsules at each position.
         primary_size: K.
         capsule_size: D.
-        iterations: Routing iterations; by default the routing's own, or 3 without one.
+        iterations: Routing iterations; by default the routing's own.
         channels_last: Whether C is the last axis or the second. By default it is the last of a
             sequence [B, length, C] and the second of a map [B, C, H, W] or [B, C, depth, H, W].
         backend: "auto", "reference", "cpu" or "triton".
 
     Examples:
-        >>> head = CapsuleHead(64, 10, routing="dynamic")
+        >>> head = CapsuleHead(64, 10)
         >>> head(torch.rand(2, 64, 7, 7)).shape
         torch.Size([2, 10, 16])
         >>> mask = torch.arange(20) < torch.tensor([[20], [12]])
@@ -80,8 +79,11 @@ class CapsuleHead(RoutedLayer):
         # Votes that grew as J, to make up for couplings of 1/J, would saturate the softmax.
         self.gain = math.sqrt(num_classes / (channels * capsule_size)) / _WEIGHT_STD
         options = {} if iterations is None else {"iterations": iterations}
-        self._adopt("dynamic" if routing is None else routing, options, channels, shared=True)
-        self._averages_first = routing is None
+        # Stored runs of users' networks have v = dynamic_routing(gain · u / positions, weight).
+        self._averages_first = routing is None and has_former_defaults()
+        if routing is None:
+            routing = "dynamic" if options or self._averages_first else "class-attention"
+        self._adopt(routing, options, channels, shared=True)
         if not self._averages_first:
             self.position_weight = nn.Parameter(torch.empty(in_features))
             self.register_buffer("averages", torch.zeros((), dtype=torch.bool))

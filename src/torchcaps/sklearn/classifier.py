@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -46,8 +47,8 @@ class CapsNetClassifier(
 
     `X` holds images [N,H,W], [N,C,H,W] or [N,H,W,C]; or flat rows, which are square grey images
     unless `input_shape` says otherwise; or, with `dims`, signals or volumes. Its values are scaled
-    linearly by what `fit` saw, and are never clipped. `y` holds a label for each row, or for
-    several labels a matrix of 0 and 1.
+    linearly by what `fit` saw, and are never clipped; bytes after 0..1, or the reverse, are
+    refused. `y` holds a label for each row, or for several labels a matrix of 0 and 1.
 
     Args:
         model: One of `torchcaps.models.list_models()`. By default as in `train`.
@@ -148,6 +149,7 @@ class CapsNetClassifier(
         self._layout = shape, self.dims, self.channels_last
         arranged = inputs.arranged(rows, *self._layout)
         scaling = inputs.fit_scaling(arranged, self.pixel_range)
+        self._peaks = inputs.peak_range(rows)
         data = load_data(
             (arranged, labels, groups),
             preprocessing=scaling,
@@ -241,6 +243,8 @@ class CapsNetClassifier(
             raise TorchcapsError(
                 f"the rows of X have shape {rows.shape[1:]}, but in fit they had {self._row_shape}"
             )
+        if self._run.preprocessing.dims > 1:
+            inputs.check_scale(rows, self._run.preprocessing.pixel_range, self._peaks)
         return rows
 
     def _outputs(self, rows: np.ndarray, pick: Callable[[Output, Tensor], Tensor]) -> Tensor:
@@ -278,8 +282,11 @@ class CapsNetClassifier(
         if weights is not None:
             model = build(self._run)
             model.load_state_dict(weights)
-            set_backend(model, self.backend)
-            self.model_ = model.to(choose_device(self.device)).eval()
+            self.model_ = model.eval()
+            with suppress(TorchcapsError):  # Without that device, it predicts on the CPU.
+                model.to(choose_device(self.device))
+            on_cpu = next(model.parameters()).is_cpu
+            set_backend(model, "auto" if on_cpu and self.backend == "triton" else self.backend)
 
 
 def _plain(X: Any) -> Any:

@@ -17,6 +17,7 @@ from torchcaps.settings import Count, checked
 
 # A standardised pixel that is seldom lit reaches dozens of deviations, and would dim all others.
 _MAX_DEVIATIONS = 4
+_OTHER_SCALE = 8  # Bytes are 255 times their fractions, and brighter pictures seldom twice as much.
 
 
 def row_shape(shape: Shape, dims: int, input_shape: Sequence[int] | None) -> Shape:
@@ -64,3 +65,28 @@ def fit_scaling(inputs: np.ndarray, pixel_range: Range | None) -> Preprocessing:
             low, high = max(low, centre - reach), min(high, centre + reach)
         pixel_range = (low, high if high > low else low + 1)
     return Preprocessing(shape, pixel_range=pixel_range, clip=False)
+
+
+def peak_range(rows: np.ndarray) -> Range:
+    """The highest values of the dimmest row that is not black, and of the brightest."""
+    peaks = rows.max(axis=tuple(range(1, rows.ndim)))
+    return float(peaks[peaks > 0].min(initial=peaks.max())), float(peaks.max())
+
+
+def check_scale(rows: np.ndarray, pixel_range: Range, peaks: Range) -> None:
+    """Refuses pictures on another scale than the one of `fit`, whose rows had these `peaks`."""
+    (low, high), top = pixel_range, float(rows.max())
+    if top > max(low + _OTHER_SCALE * (high - low), 2 * peaks[1]):
+        # A pipeline's scaler gives a few huge values too, but neither whole nor bright pictures.
+        is_other = _are_whole(rows) or (low >= 0 and rows.mean(dtype=float) > 2 * high)
+    else:
+        is_other = 0 < top <= 1 and peaks[0] >= _OTHER_SCALE and not _are_whole(rows)
+    if is_other:
+        raise TorchcapsError(
+            f"the values of X reach {top:g}, but those of fit ran from {low:g} to {high:g}: "
+            "scale X as it was in fit, as by dividing bytes by 255"
+        )
+
+
+def _are_whole(rows: np.ndarray) -> bool:
+    return rows.dtype.kind != "f" or bool((rows == rows.round()).all())

@@ -1,17 +1,19 @@
 """A frozen encoder's features, computed once for each image and kept in the cache."""
 
 import hashlib
+import math
 import sqlite3
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import torchcaps
 from torchcaps.data import Data, Split
-from torchcaps.data.spool import Spool, writing_cache
+from torchcaps.data.spool import Spool, feature_cache_limit, prune, writing_cache
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import computing_in
 from torchcaps.inference.scoring import capped_batch_size
@@ -24,6 +26,7 @@ from torchcaps.training.finetuning import weights_fingerprint
 from torchcaps.training.frozen import probe_images
 
 _BATCH = 16
+_PAGE = 4096  # SQLite's, which is the most that it wastes on a row.
 
 
 def with_features(
@@ -52,7 +55,7 @@ def features_of(split: Split, model: Classifier, precision: str, *, progress: bo
 
     probe, (tensors, settings) = encode(probe_images(model)[:1]), model.feature_sources()
     shape = probe.shape[1:]
-    key = weights_fingerprint(tensors), (settings, shape, precision)
+    key = weights_fingerprint(tensors), (settings, shape, precision, torchcaps.__version__)
     name = hashlib.sha256(ascii(key).encode())
     if not model_entry(model.name).built_in:  # A user's code may change under the same name.
         name.update(probe.tobytes())
@@ -67,6 +70,7 @@ def features_of(split: Split, model: Classifier, precision: str, *, progress: bo
             raise TorchcapsError(
                 f"cannot use the cache {path}: {error}. Delete it, or set TORCHCAPS_CACHE."
             ) from error
+        prune(folder, feature_cache_limit(), keep=path)
     return split.with_inputs(shape, features.__getitem__)
 
 
@@ -78,6 +82,7 @@ def _gathered(
     bar: ProgressBar,
 ) -> Spool:
     features = Spool()
+    capacity = int(feature_cache_limit() / (4 * math.prod(shape) + _PAGE))
     with closing(sqlite3.connect(path, timeout=600)) as cache:
         cache.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
         for images, _ in batches:
@@ -85,12 +90,18 @@ def _gathered(
             query = "SELECT value FROM features WHERE image = ?"
             rows = [cache.execute(query, [key]).fetchone() for key in keys]
             if missing := [index for index, row in enumerate(rows) if row is None]:
-                with cache:
-                    for index, value in zip(missing, encode(images[missing]), strict=True):
-                        rows[index] = (value.tobytes(),)
-                        insert = "INSERT OR IGNORE INTO features VALUES (?, ?)"
-                        cache.execute(insert, (keys[index], *rows[index]))
+                for index, value in zip(missing, encode(images[missing]), strict=True):
+                    rows[index] = (value.tobytes(),)
+                _store(cache, [(keys[index], *rows[index]) for index in missing], capacity)
             values = np.frombuffer(b"".join(row[0] for row in rows), np.float32)
             features.extend(values.reshape(-1, *shape))
             bar.advance(len(images))
     return features
+
+
+def _store(cache: sqlite3.Connection, rows: list[tuple[bytes, bytes]], capacity: int) -> None:
+    """The oldest rows make room. Training goes on if another process has pruned the file."""
+    oldest = "DELETE FROM features WHERE rowid <= (SELECT max(rowid) FROM features) - ?"
+    with suppress(sqlite3.OperationalError), cache:
+        cache.execute(oldest, [capacity - len(rows)])
+        cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows[:capacity])
