@@ -1,7 +1,6 @@
 """What every routing promises, the built-in ones and a user's alike."""
 
 import copy
-import math
 
 import pytest
 import torch
@@ -246,9 +245,6 @@ def test_a_stack_of_three_learns_behind_a_plain_convolution(routing):
 def test_a_head_learns_with_its_defaults(routing, classes, size):
     prototypes = torch.randn(classes, 32, *(1 for _ in size))
     options = {"routing": routing, "channels": 4, "channels_last": False}
-    if routing == "em" and classes > 4 * math.prod(size):
-        # With fewer inputs than outputs, further iterations fit each Gaussian to a single vote.
-        options["iterations"] = 1
     head = nn.CapsuleHead(32, classes, **options)
 
     def draw(count):

@@ -147,9 +147,6 @@ def _probes(shape: tuple[int, ...]) -> list[Tensor]:
 def _translate(
     network: nn.Module, example: Tensor, outputs: list[str], metadata: dict[str, str]
 ) -> bytes:
-    from onnx_ir.passes.common import LiftConstantsToInitializersPass
-    from onnxscript import optimizer
-
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
@@ -164,12 +161,7 @@ def _translate(
                 verbose=False,
             )
             assert program is not None
-            # Not the whole optimizer, which takes an epsilon below 1e-8 for zero and drops it.
-            optimizer.inline(program.model)
-            optimizer.fold_constants(program.model, onnx_shape_inference=True)
-            optimizer.remove_unused_nodes(program.model)
-            # OpenCV gives a Constant node's list of integers another type than a shape's.
-            LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(program.model)
+            _simplify(program.model)
     except torch.onnx.OnnxExporterError as error:
         raise TorchcapsError(
             f"PyTorch cannot translate this model to ONNX, so nothing was written: {_cause(error)}"
@@ -183,6 +175,24 @@ def _translate(
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)
     return proto.SerializeToString()
+
+
+def _simplify(model: Any) -> None:
+    from onnx_ir.passes.common import LiftConstantsToInitializersPass
+    from onnxscript import optimizer, rewriter
+
+    # Not the whole optimizer, which takes an epsilon below 1e-8 for zero and drops it.
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    # OpenCV crashes on the exporter's order of GELU's factors.
+    gelu = rewriter.pattern.RewriteRule(
+        lambda op, x, half, y, one: op.Mul(x, op.Mul(half, op.Add(op.Erf(y), one))),
+        lambda op, x, half, y, one: op.Mul(op.Mul(half, x), op.Add(op.Erf(y), one)),
+    )
+    gelu.apply_to_model(model)
+    optimizer.remove_unused_nodes(model)
+    # OpenCV gives a Constant node's list of integers another type than a shape's.
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 
 def _cause(error: BaseException) -> str:

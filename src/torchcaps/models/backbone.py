@@ -193,7 +193,12 @@ def _loaded(config: Any, weights: Mapping[str, Tensor]) -> tuple[Any, list[str]]
     """The network, and the names of the weights that were not found."""
     kind, keywords = _class_of(config)
     network, found = kind.from_pretrained(
-        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True, **keywords
+        None,
+        config=config,
+        state_dict=weights,
+        dtype=torch.float32,
+        output_loading_info=True,
+        **keywords,
     )
     network.name_or_path = ""  # As in one that is built again, or `save` would see an edit.
     return network, sorted(found["missing_keys"])

@@ -18,6 +18,7 @@ from torchcaps.ops.votes import masked
 _WEIGHT_STD = 0.03
 # Larger votes make the couplings matter sooner; on photographs 3 did better than 1.
 _VOTE_SCALE = 3.0
+_MANY_CLASSES = 16
 
 
 class CapsuleHead(RoutedLayer):
@@ -39,7 +40,8 @@ class CapsuleHead(RoutedLayer):
         channels: Primary capsules at each position.
         primary_size: K.
         capsule_size: D.
-        iterations: Routing iterations; by default the routing's own.
+        iterations: Routing iterations; by default the routing's own, or for EM with more than
+            16 classes one.
         channels_last: Whether C is the last axis or the second. By default it is the last of a
             sequence [B, length, C] and the second of a map [B, C, H, W] or [B, C, depth, H, W].
         backend: "auto", "reference", "cpu" or "triton".
@@ -84,6 +86,9 @@ class CapsuleHead(RoutedLayer):
         if routing is None:
             routing = "dynamic" if options or self._averages_first else "class-attention"
         self._adopt(routing, options, channels, shared=True)
+        if num_classes > _MANY_CLASSES and not has_former_defaults():
+            as_named = isinstance(routing, str) and not options
+            self.routing._adapt_to_many_classes(self._sizes, as_named=as_named)
         if not self._averages_first:
             self.position_weight = nn.Parameter(torch.empty(in_features))
             self.register_buffer("averages", torch.zeros((), dtype=torch.bool))

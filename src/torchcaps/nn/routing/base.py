@@ -139,6 +139,9 @@ class RoutingAlgorithm(nn.Module):
         """
         return (u, share) if self.weighs_votes else (u * share.unsqueeze(2), None)
 
+    def _adapt_to_many_classes(self, sizes: Sizes, *, as_named: bool) -> None:
+        """A head calls it before `initialise`; `as_named` if it was given no options."""
+
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}" if hasattr(self, "iterations") else ""
 
@@ -147,6 +150,7 @@ class ActivatedRouting(RoutingAlgorithm):
     """A routing whose capsules are a pose and an activation."""
 
     shares_matrices = True
+    _pose_scale = _activation_scale = 1.0  # Of a head's primary capsules.
 
     def split(self, u: Tensor, activation: Tensor | None) -> tuple[Tensor, Tensor]:
         """Without `activation`, reads a capsule's length as that, and its direction as its pose.
@@ -164,7 +168,7 @@ class ActivatedRouting(RoutingAlgorithm):
         self, u: Tensor, share: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         poses, activation = self.split(u, None)
-        return poses, activation * share * positions
+        return self._pose_scale * poses, self._activation_scale * activation * share * positions
 
 
 def initialise_for_squash(weight: Tensor, in_capsules: int, iterations: int, leaky: bool) -> None:

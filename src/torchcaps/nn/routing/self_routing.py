@@ -17,6 +17,8 @@ class SelfRouting(ActivatedRouting):
 
     loss = "cross-entropy"
     ignores_zeros = scores_sum_to_one = True
+    # The gate alone decides the scores, and longer poses let it learn at a head's usual rate.
+    _pose_scale = 4.0
 
     def build(self, sizes: Sizes) -> None:
         T, J = sizes.matrices, sizes.out_capsules
@@ -44,9 +46,6 @@ class SelfRouting(ActivatedRouting):
         )
         return Routed(poses, a, c.unsqueeze(0))
 
-    def weigh_positions(
-        self, u: Tensor, share: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        # The gate alone decides the scores, and longer poses let it learn at a head's usual rate.
-        poses, activation = super().weigh_positions(u, share, positions)
-        return 4 * poses, activation
+    def _adapt_to_many_classes(self, sizes: Sizes, *, as_named: bool) -> None:
+        # The logits have further to go, against more classes.
+        self._pose_scale *= math.sqrt(sizes.out_capsules / 10)
