@@ -169,8 +169,9 @@ def _translate(
     proto = program.model_proto
     graph = proto.graph
     # The exporter's notes include stack traces, and so the paths of the author's machine.
-    values: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    for part in [proto, graph, *graph.node, *values]:
+    values = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    parts: list[Any] = [proto, graph, *graph.node, *values]
+    for part in parts:
         part.ClearField("metadata_props")
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)

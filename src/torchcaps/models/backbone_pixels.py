@@ -23,7 +23,7 @@ def describe_pixels(files: BackboneFiles, config: Any) -> dict[str, Any]:
     way: MobileViT's ignores the mean, and EfficientNet's divides by the deviation twice.
     """
     settings = files.settings("preprocessor_config.json")
-    settings = settings or files.settings("processor_config.json").get("image_processor")
+    settings = settings or files.settings("processor_config.json").get("image_processor", {})
     if not settings:
         warn(
             f"{files.name} has no preprocessor_config.json, so ImageNet's normalisation is assumed"

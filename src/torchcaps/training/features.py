@@ -92,7 +92,7 @@ def _gathered(
             if missing := [index for index, row in enumerate(rows) if row is None]:
                 for index, value in zip(missing, encode(images[missing]), strict=True):
                     rows[index] = (value.tobytes(),)
-                _store(cache, [(keys[index], *rows[index]) for index in missing], capacity)
+                _store(cache, [(keys[index], rows[index][0]) for index in missing], capacity)
             values = np.frombuffer(b"".join(row[0] for row in rows), np.float32)
             features.extend(values.reshape(-1, *shape))
             bar.advance(len(images))
