@@ -117,3 +117,23 @@ def test_bad_input_is_named(head):
         head(torch.zeros(2, 9, 6), torch.ones(2, 8, dtype=torch.bool))
     with pytest.raises(TypeError, match="features: expected a tensor"):
         head({"last_hidden_state": torch.zeros(2, 9, 6)})
+
+
+@pytest.mark.parametrize(("routing", "least"), [("self-routing", 0.62), ("em", 0.35)])
+def test_a_hundred_noisy_classes_are_soon_told_apart(routing, least):
+    torch.manual_seed(0)
+    prototypes = torch.randn(100, 1, 64)
+    head = nn.CapsuleHead(64, 100, routing=routing, channels=8, primary_size=32)
+    optimizer = torch.optim.Adam(head.parameters(), 3e-3)
+    for count in [16] * 40 + [200]:
+        labels = torch.randint(100, (count,))
+        _, scores, logits = head.classify(
+            (prototypes[labels] + 2 * torch.randn(count, 9, 64)).relu()
+        )
+        optimizer.zero_grad()
+        if logits is None:
+            ops.spread_loss(scores, labels, 0.3).backward()
+        else:
+            torch.nn.functional.cross_entropy(logits, labels).backward()
+        optimizer.step()
+    assert (scores.argmax(1) == labels).float().mean() > least

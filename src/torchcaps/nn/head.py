@@ -105,7 +105,7 @@ class CapsuleHead(RoutedLayer):
             nn.init.normal_(self.weight, std=_WEIGHT_STD)
             return
         super().reset_parameters()
-        std = _WEIGHT_STD * self.routing._head_scale
+        std = _WEIGHT_STD * self.routing._head_scale * self.routing._head_start
         self.weight.mul_(std / self.weight.square().mean().sqrt().clamp(min=1e-6))
         nn.init.zeros_(self.position_weight)
         if not self.weight.is_meta and not self.routing.weighs_votes:

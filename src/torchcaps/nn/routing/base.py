@@ -74,6 +74,7 @@ class RoutingAlgorithm(nn.Module):
     _adopted = False
     _sees_autocast = False  # Whether `forward` turns it off for itself.
     _head_scale = 1.0  # Of the start and the learning rate of a head's matrices.
+    _head_start = 1.0  # Of their start alone.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -17,7 +17,7 @@ class EMRouting(ActivatedRouting):
     """See `torchcaps.ops.em_routing`."""
 
     loss = "spread"
-    _even_start: float | None = None  # Of every `beta_a`.
+    _starts_even = False
 
     def __init__(self, iterations: int = 3) -> None:
         super().__init__()
@@ -33,18 +33,18 @@ class EMRouting(ActivatedRouting):
         bound = math.sqrt(6 / (sizes.out_capsules + 1))
         nn.init.uniform_(self.beta_u, -bound, bound)
         truncated_normal_(self.beta_a, 500, mean=-1000)
-        if self._even_start is not None:
+        if self._starts_even:
             nn.init.zeros_(self.beta_u)
-            nn.init.constant_(self.beta_a, self._even_start)
+            nn.init.zeros_(self.beta_a)
 
     def _adapt_to_many_classes(self, sizes: Sizes, *, as_named: bool) -> None:
         # A head has few distinct votes, and further iterations fit each Gaussian to a single one.
         self.iterations = 1 if as_named else self.iterations
-        # Votes with a deviation near 1 cost nothing, so all classes start at sigmoid(−1), and
-        # the cost can weigh more without saturating it.
-        temperature = 0.01 * (1 - 0.95**self.iterations)
-        self._pose_scale = 0.42 * math.sqrt(sizes.out_size / sizes.in_size)
-        self._activation_scale, self._even_start = 0.0025 / temperature, -1 / temperature
+        # Large matrices keep the optimiser's steps from scattering the votes.
+        self._head_start, self._starts_even = 3.0, True
+        # Votes with a deviation near 1 cost nothing, so the cost can weigh more without saturating.
+        self._pose_scale = 0.38 * math.sqrt(sizes.out_size / sizes.in_size) / self._head_start
+        self._activation_scale = 0.5 / (1 - 0.95**self.iterations)
 
     def forward(
         self,

@@ -47,5 +47,5 @@ class SelfRouting(ActivatedRouting):
         return Routed(poses, a, c.unsqueeze(0))
 
     def _adapt_to_many_classes(self, sizes: Sizes, *, as_named: bool) -> None:
-        # The logits have further to go, against more classes.
-        self._pose_scale *= math.sqrt(sizes.out_capsules / 10)
+        # The logits have further to go. As measured, only long poses bear a larger scale.
+        self._pose_scale *= max(1, min(3, math.sqrt(sizes.out_capsules / 10), sizes.in_size / 10))
