@@ -82,5 +82,7 @@ def test_a_comparison_keeps_its_results_and_takes_another_seed(expected):
         assert [row[key] for row in again["rows"]] == [row[key] for row in stored["rows"]]
     more = compare(**keywords, seeds=2)
     assert [len(row["runs"]) for row in more["rows"]] == [4, 4]
+    first, *_, added = (read_run(run["path"]) for run in more["rows"][1]["runs"])
+    assert added.options == first.options  # One row, one network.
     assert len(weights) == 4
     assert all(path.read_bytes() == content for path, content in weights.items())

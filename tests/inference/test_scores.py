@@ -118,6 +118,8 @@ def prediction(name):
     [
         *((name, True) for name in ("=1+1", "+a", "-a", "@a", "\tx", " =a", "＝a", "'a")),
         *((name, True) for name in ("007", "3-4", "1e5", "1.50", "12345678901234567")),
+        *((name, True) for name in ("1-Mar", "SEPT2", "March 1", "oct-4", "2 Dec 2020", "3 pm")),
+        *((name, False) for name in ("May", "marker1", "SEPTIN2")),
         *((name, False) for name in ("7", "0", "7.png", 'a,"b"\nc', "a;=b", "猫")),
     ],
 )

@@ -5,8 +5,12 @@ The folder is left as it is, until its training is resumed or its comparison con
 
 from typing import Any
 
-from torchcaps.checkpoint.model_migration import upgraded_options
+from torchcaps.models.config import FORMER
 
+_BUILT_IN = (
+    *("capsnet", "ar-capsnet", "efficient-capsnet", "cnn"),
+    *("capsnet-small", "ar-capsnet-small", "cnn-small", "capsule-head", "pooled-head"),
+)
 # The keys that recipes gained during or after format 1, with the values that trained as before.
 _RECIPE = {
     "minutes": None,
@@ -38,6 +42,20 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
 def upgraded_comparison(record: dict[str, Any]) -> dict[str, Any]:
     """The content of `comparison.json`, whose entries are the same in both formats."""
     return record | {"format_version": 2}
+
+
+def upgraded_options(model: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Those with which a network of format 1 stays the network that it was."""
+    routing = options.get("routing", "dynamic")
+    if model not in _BUILT_IN:
+        return options | {FORMER: True}
+    if model == "capsnet" and routing != "dynamic":  # It scaled up short primary capsules.
+        return options | {"min_length": 0.25}
+    if model == "capsule-head" and routing in ("em", "self-routing"):
+        options = options | {FORMER: True}
+    if description := options.get("backbone_description"):  # Tokens were sought on one grid only.
+        options = options | {"backbone_description": description | {"strides": [32]}}
+    return options
 
 
 def _training(training: dict[str, Any]) -> dict[str, Any]:

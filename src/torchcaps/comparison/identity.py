@@ -20,6 +20,7 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.inference.scoring import score
 from torchcaps.models import Classifier, capsule_loss
 from torchcaps.models.backbone import Backbone
+from torchcaps.models.config import FORMER
 from torchcaps.models.registry import model_entry
 from torchcaps.settings import as_json, flattened
 from torchcaps.training.finetuning import weights_fingerprint
@@ -53,7 +54,7 @@ def change(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
 
 def earlier_defaults(run: Path, model: str, now: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with which a row's further runs are like its first, if defaults have changed."""
-    options = [f"options.{name}" for name in model_entry(model).options]
+    options = [f"options.{name}" for name in (*model_entry(model).options, FORMER)]
     return {
         key.removeprefix("recipe."): value
         for key, value in _differences(run, now).items()

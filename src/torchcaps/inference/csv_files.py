@@ -14,6 +14,14 @@ from torchcaps import files
 
 _FORMULA = re.compile(r"[\t\r\n']|\s*[=+\-@]")
 _NUMBER_OR_DATE = re.compile(r"[\s.,]*\d[\d\s.,:/%+\-]*(e[+\-]?\d+)?", re.IGNORECASE)
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    "|oct(ober)?|nov(ember)?|dec(ember)?)"
+)
+_DIGITS = r"[\s.,:/\-]*\d[\d\s.,:/\-]*"
+_DATE_IN_WORDS = re.compile(  # Such as 1-Mar, SEPT2 and 3 pm.
+    rf"{_DIGITS}({_MONTH}({_DIGITS})?|[ap]m)\s*|\s*{_MONTH}{_DIGITS}", re.IGNORECASE
+)
 _SHOWN_AS_IT_IS = re.compile(r"0|[1-9][0-9]{0,10}")
 
 
@@ -43,4 +51,6 @@ def csv_line(cells: Iterable[Any]) -> str:
 def _as_text(name: str) -> str:
     plain = unicodedata.normalize("NFKC", name)  # Some spreadsheets take a full-width = as one.
     changed = _NUMBER_OR_DATE.fullmatch(plain) and not _SHOWN_AS_IT_IS.fullmatch(name)
-    return f"'{name}" if changed or _FORMULA.match(plain) else name
+    return (
+        f"'{name}" if changed or _DATE_IN_WORDS.fullmatch(plain) or _FORMULA.match(plain) else name
+    )

@@ -46,8 +46,8 @@ def evaluate(
         device: Where a run folder's model is put.
         precision: "float32", "bfloat16", "float16" or "auto".
         progress: Whether to show progress on standard error.
-        positive_class: Of two classes, the one whose recall is the sensitivity. By default the
-            second.
+        positive_class: Of two classes, the one whose recall is the sensitivity. By default one
+            named 1, true, yes or positive; without one, no sensitivity is given.
         **reading: Any of the `torchcaps.data.ReadingOptions`, such as `label_column`. By default
             the run's, except that other data than its own is read without `skip_damaged`.
 
@@ -56,7 +56,7 @@ def evaluate(
         `left_out_count`, `picked_weights`, and under `classes` each name's
         `precision`, `recall`, `f1`, `roc_auc` and `count`. With one label for each image, also
         `balanced_accuracy` (the mean recall) and `confusion_matrix` (a row for each true class),
-        and with two classes `sensitivity` and `specificity`. With several labels,
+        and with a positive class `sensitivity` and `specificity`. With several labels,
         `mean_average_precision`, `macro_f1` and `micro_f1`, and `accuracy` counts the images whose
         every label is right. The manual's page on evaluation lists every key.
 

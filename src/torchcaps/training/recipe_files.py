@@ -12,7 +12,7 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.files import PathLike, read_text
 from torchcaps.messages import unknown
 from torchcaps.models import list_models
-from torchcaps.models.config import FROM_DATA
+from torchcaps.models.config import FORMER, FROM_DATA
 from torchcaps.models.registry import model_entry
 from torchcaps.settings import as_table, merged, parse, prefixed
 from torchcaps.training.recipe import LENGTHS, Recipe, switched_off
@@ -122,5 +122,5 @@ def _check(table: Mapping[str, Any], model: str) -> None:
     for name in recipe.options:
         if name in FROM_DATA:
             raise TorchcapsError(f"{name} comes from the data, and cannot be set as a model option")
-        if name not in known:
+        if name not in (*known, FORMER):
             raise unknown(f"{model} option", name, known)

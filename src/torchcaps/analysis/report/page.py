@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from torchcaps.analysis.attribution import VOTES
@@ -15,7 +16,6 @@ from torchcaps.analysis.report.findings import MAX_PERTURBED_VALUES, Findings
 from torchcaps.inference.statistics import decimals, format_interval, format_percent, roc_curve
 from torchcaps.messages import NOUNS
 
-_MAX_CONFUSED_PAIRS = 8
 # Control characters, overrides of the writing direction, and the stand-ins for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -55,7 +55,6 @@ def render(findings: Findings, figures: Figures) -> str:
             draws=draws,
             roc_curves=figures["evaluation"] and _roc_curves(findings, figures),
             training_curves=_training_curves(figures["training"] or []),
-            confused_pairs=_confused_pairs(findings.mistakes["run"].confusion),
             sheets=[
                 pictures.sheet(grid.pictures, MAX_PERTURBED_VALUES)
                 for grid in (decoded.perturbations if decoded and draws else [])
@@ -87,6 +86,7 @@ def _area(area: float | None, count: int) -> str:
 def _roc_curves(findings: Findings, figures: Figures) -> dict[str, Any]:
     """By class name. Where colours run out, those of the classes with the least area."""
     present, scores = findings.subject.present(findings.sample.scored), findings.answers.scores
+    scores = findings.subject.split.task.ranking(torch.from_numpy(scores)).numpy()
     areas = [each["roc_auc"] for each in figures["evaluation"]["run"]["classes"].values()]
     known = sorted((area, label) for label, area in enumerate(areas) if area is not None)
     return {
@@ -107,11 +107,3 @@ def _training_curves(metrics: Sequence[Mapping[str, Any]]) -> dict[str, dict[str
             if known := [p for p in points if all(isinstance(x, int | float) for x in p)]:
                 curves.setdefault(name, {})[split] = np.array(known)
     return curves
-
-
-def _confused_pairs(confusion: np.ndarray) -> list[tuple[int, int, int]]:
-    """The commonest (true, predicted, count) off the diagonal."""
-    wrong = confusion - np.diag(confusion.diagonal())
-    commonest = np.argsort(-wrong, axis=None, kind="stable")[:_MAX_CONFUSED_PAIRS]
-    pairs = (divmod(int(cell), len(wrong)) for cell in commonest)
-    return [(true, given, int(wrong[true, given])) for true, given in pairs if wrong[true, given]]
