@@ -3,6 +3,7 @@
 import math
 import pickle
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -220,3 +221,10 @@ def test_a_pickle_brings_the_users_network_to_a_process_that_lacks_it():
     del registry._MODELS["capsules"]
     refitted = pickle.loads(pickles[1]).fit(X, y)
     np.testing.assert_array_equal(refitted.transform(X), fitted.transform(X))
+
+
+def test_a_pickle_of_format_1_keeps_its_network():
+    folder = Path(__file__).parent / "fixtures/format_1_estimator"
+    with np.load(folder / "expected.npz") as expected:
+        found = pickle.loads((folder / "em.pickle").read_bytes()).predict_proba(expected["X"])
+        np.testing.assert_allclose(found, expected["probabilities"], rtol=0, atol=1e-5)

@@ -1,6 +1,7 @@
 """A user's network with `forward_features` and `forward_head` gets what the built-in ones get."""
 
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from torchcaps.training.frozen import has_frozen_features
 
 LEARN = {"epochs": 3, "batch_size": 16, "learning_rate": 0.02, "recipe": RECIPE, "progress": False}
 LEARN |= {"precision": "float32", "device": "cpu", "settings": {"augmentation.shift": 0}}
+STILL = {"augmentation": dict.fromkeys(["shift", "shift_share", "rotation", "scale"], 0)}
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcaps.TorchcapsWarning")
 
@@ -111,6 +113,21 @@ class Otherwise(Split):
         return super().forward(1 - images if self.training else images)
 
 
+class Mirrored(Otherwise):
+    def forward(self, images):
+        return Split.forward(self, images if self.training else images.flip(-1))
+
+
+class SeldomBlank(Otherwise):
+    def forward(self, images):
+        return Split.forward(self, images * (torch.rand(()) > 1e-9 or not self.training))
+
+
+class SeldomFlipped(Otherwise):
+    def forward(self, images):
+        return Split.forward(self, images.flip(-1) if random.random() < 1e-9 else images)
+
+
 class Masked(Otherwise):
     def forward(self, images):
         return self.forward_head(self.forward_features(images, images > 0))
@@ -127,6 +144,9 @@ class Masked(Otherwise):
         (Normalised, "batch norm in training mode"),
         (SeldomRandom, "draws random numbers"),
         (Otherwise, "forward is not forward_head after forward_features"),
+        (Mirrored, "forward is not forward_head after forward_features"),
+        (SeldomBlank, "forward is not forward_head after forward_features"),
+        (SeldomFlipped, "from NumPy or Python"),
     ],
 )
 def test_features_that_would_train_otherwise_are_not_cached(build, cause, caplog):
@@ -139,6 +159,48 @@ def test_features_that_would_train_otherwise_are_not_cached(build, cause, caplog
     assert cause in caplog.text
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state) and not model.training
+
+
+class Flat(nn.Module):
+    def __init__(self, input_shape, num_classes):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Flatten(), nn.Linear(144, 8), nn.BatchNorm1d(8))
+        self.encoder.requires_grad_(False)
+        self.head = nn.Linear(8, num_classes)
+
+    def forward_features(self, images):
+        return self.encoder(images)
+
+    def forward_head(self, features):
+        return self.head(features)
+
+    def forward(self, images):
+        return self.forward_head(self.forward_features(images))
+
+
+def test_flat_features_behind_a_frozen_batch_norm_are_cached(tmp_path):
+    register_model("flat")(Flat)
+    train("flat", bars(), out=tmp_path / "run", **LEARN | {"recipe": "default", "settings": STILL})
+    assert len(caches(tmp_path)) == 1
+
+
+def test_an_edit_that_noise_does_not_show_renews_the_features():
+    model = create_model("split", (1, 12, 12), 3)
+    split = load_data(bars(6)).train
+    features_of(split, model, "float32", progress=False)
+    real = model.network.forward_features
+    model.network.forward_features = lambda x: real(x) * (1 + (x.mean() - 0.5).abs().gt(0.2))
+    found = features_of(split, model, "float32", progress=False).images(slice(None))
+    torch.testing.assert_close(found, 2 * real(split.images(slice(None))))
+
+
+def test_familiarity_never_bypasses_the_modules_forward(monkeypatch):
+    real, images = Split.forward, torch.rand(2, 1, 12, 12)
+    model = create_model("split", (1, 12, 12), 3, dropout=0)
+    monkeypatch.setattr(Split, "forward", lambda self, x: real(self, 1 - x))
+    torch.testing.assert_close(model(images).logits, model.network(images))
+    with pytest.raises(TorchcapsError, match="a forward that is one after the other"):
+        create_model("split", (1, 12, 12), 3)
 
 
 def test_a_module_without_the_halves_has_no_features_to_cache():

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from torchcaps import TorchcapsError, create_model, ops, register_model
-from torchcaps.checkpoint.model_migration import upgraded_options
+from torchcaps.checkpoint.migration import upgraded_options
 
 ENDINGS = {
     "lengths": lambda x: ops.squash(x).norm(dim=2),

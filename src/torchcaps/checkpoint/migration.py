@@ -3,6 +3,8 @@
 The folder is left as it is, until its training is resumed or its comparison continued.
 """
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from torchcaps.models.config import FORMER
@@ -42,6 +44,14 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
 def upgraded_comparison(record: dict[str, Any]) -> dict[str, Any]:
     """The content of `comparison.json`, whose entries are the same in both formats."""
     return record | {"format_version": 2}
+
+
+def upgraded_estimator(state: dict[str, Any]) -> dict[str, Any]:
+    """What a pickle of `CapsNetClassifier` holds."""
+    if (run := state.get("_run")) is None or "_peaks" in state:
+        return state
+    run = replace(run, options=upgraded_options(run.model, run.options))
+    return state | {"_run": run, "_peaks": (0.0, math.inf)}  # No scale of inputs is refused.
 
 
 def upgraded_options(model: str, options: dict[str, Any]) -> dict[str, Any]:

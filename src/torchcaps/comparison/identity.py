@@ -20,11 +20,11 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.inference.scoring import score
 from torchcaps.models import Classifier, capsule_loss
 from torchcaps.models.backbone import Backbone
+from torchcaps.models.base import probe_images
 from torchcaps.models.config import FORMER
 from torchcaps.models.registry import model_entry
 from torchcaps.settings import as_json, flattened
 from torchcaps.training.finetuning import weights_fingerprint
-from torchcaps.training.frozen import probe_images
 from torchcaps.training.plan import Plan
 
 _ROUNDING = {"weights": 1e-5, "passes": 1e-3}  # What another processor may change, relatively.

@@ -201,6 +201,12 @@ class Classifier(nn.Module):
         return Output(result.sigmoid() if self.multi_label else result.softmax(1), logits=result)
 
 
+def probe_images(model: Classifier) -> Tensor:
+    """Two inputs of noise, always the same, on the model's device."""
+    shape, generator = (2, *model.config.input_shape), torch.Generator().manual_seed(0)
+    return torch.rand(shape, generator=generator, device="cpu").to(next(model.parameters()))
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients; afterwards every layer has its former mode."""

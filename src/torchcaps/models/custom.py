@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchcaps.errors import TorchcapsError
 from torchcaps.models import adaptation
-from torchcaps.models.base import Classifier, evaluating
+from torchcaps.models.base import Classifier, evaluating, probe_images
 from torchcaps.models.config import FORMER, Config
 from torchcaps.models.familiarity import Familiarity
 from torchcaps.models.output import Output
@@ -55,14 +55,19 @@ class CustomClassifier(Classifier):
             hasattr(network, each) for each in ("forward_features", "forward_head")
         )
         self._head_takes = _labels_taken_by(network.forward_head) if self._is_split else set()
-        if isinstance(familiarity := getattr(network, "familiarity", None), Familiarity):
-            if not self._is_split:
-                raise ValueError("its familiarity needs forward_features and forward_head")
-            self._share("familiarity", familiarity)
+        if isinstance(layer := getattr(network, "evidence_layer", None), str):
+            self.evidence_layer = f"network.{layer}"
         if next(network.parameters(), None) is None:
             raise ValueError("it has no parameters to train")
         self._reading: Reading = "logits"
         out = self._first_pass()
+        if isinstance(familiarity := getattr(network, "familiarity", None), Familiarity):
+            if not self._is_split or not self._halves_agree():
+                raise ValueError(
+                    "its familiarity needs forward_features and forward_head, and a forward that "
+                    "is one after the other"
+                )
+            self._share("familiarity", familiarity)
         if out.capsules is not None:
             self.capsule_size, self.features = out.capsules.shape[2], "the class capsule"
             if isinstance(decoder := getattr(network, "decoder", None), MaskedDecoder):
@@ -74,9 +79,7 @@ class CustomClassifier(Classifier):
 
     def _first_pass(self) -> Output:
         """Shows what the module returns, and gives lazy layers their weights."""
-        shape, generator = (2, *self.config.input_shape), torch.Generator().manual_seed(0)
-        images = torch.rand(shape, generator=generator, device="cpu")
-        images = images.to(next(self.parameters()).device)
+        images = probe_images(self)
         try:
             with evaluating(self):
                 out = self(images)
@@ -85,6 +88,12 @@ class CustomClassifier(Classifier):
                 return out
         except (RuntimeError, TypeError, IndexError) as error:
             raise ValueError(f"it fails on a batch {list(images.shape)}: {error}") from error
+
+    def _halves_agree(self) -> bool:
+        images = probe_images(self)
+        with evaluating(self):
+            whole, halves = self(images).scores, super().forward(images).scores
+        return whole.is_meta or torch.allclose(whole, halves, atol=1e-5)
 
     @property
     def excludes_classes(self) -> bool:
@@ -113,7 +122,7 @@ class CustomClassifier(Classifier):
     def forward(
         self, images: Tensor, labels: Tensor | None = None, *, objects: Tensor | None = None
     ) -> Output:
-        if self.familiarity is not None:
+        if self.familiarity is not None and not self.training:
             return super().forward(images, labels, objects=objects)
         self._check(images)
         # The module's own `forward` decides, and its hooks apply, whatever halves it has.

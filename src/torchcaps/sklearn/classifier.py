@@ -22,6 +22,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torchcaps.checkpoint import load
+from torchcaps.checkpoint.migration import upgraded_estimator
 from torchcaps.checkpoint.model import build
 from torchcaps.data import Data, load_data
 from torchcaps.data.inputs import Inputs
@@ -275,7 +276,7 @@ class CapsNetClassifier(
         return state | {"_registration": (name, packed_registration(name))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = upgraded_estimator(dict(state))
         restore_registration(*state.pop("_registration"))
         weights = state.pop("model_", None)
         super().__setstate__(state)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcaps.data import Draw, Split, augment
 from torchcaps.devices import to_device
@@ -79,7 +79,9 @@ class Batches:
         on_device = to_device(order, self._processes.device).tensor_split(self.steps_per_epoch)
         for index in range(first, self.steps_per_epoch):
             generator = seeds.generator(self._seed, "augmentation", epoch, index)
-            vary = partial(augment, **self._augmentation.keywords(done()), generator=generator)
+            vary: Callable[[Tensor], Tensor] = nn.Identity()  # Cached features have any shape.
+            if not self._augmentation.is_off:
+                vary = partial(augment, **self._augmentation.keywords(done()), generator=generator)
             if self._split.is_generated:
                 seed = seeds.derived(self._seed, "generation", epoch, index)
                 yield self._generated(self._split.draw(on_host[index], seed=seed), vary)

@@ -18,14 +18,14 @@ from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import computing_in
 from torchcaps.inference.scoring import capped_batch_size
 from torchcaps.models import Classifier
-from torchcaps.models.base import evaluating
+from torchcaps.models.base import evaluating, probe_images
 from torchcaps.models.registry import model_entry
 from torchcaps.progress import ProgressBar
 from torchcaps.training.distributed import Processes
 from torchcaps.training.finetuning import weights_fingerprint
-from torchcaps.training.frozen import probe_images
 
 _BATCH = 16
+_QUERY = "SELECT value FROM features WHERE image = ?"
 _PAGE = 4096  # SQLite's, which is the most that it wastes on a row.
 
 
@@ -57,15 +57,14 @@ def features_of(split: Split, model: Classifier, precision: str, *, progress: bo
     shape = probe.shape[1:]
     key = weights_fingerprint(tensors), (settings, shape, precision, torchcaps.__version__)
     name = hashlib.sha256(ascii(key).encode())
-    if not model_entry(model.name).built_in:  # A user's code may change under the same name.
+    if is_own := not model_entry(model.name).built_in:  # Its code may change under the same name.
         name.update(probe.tobytes())
     with writing_cache("features") as folder:
         path = folder / f"{name.hexdigest()[:20]}.sqlite"
         try:
             with ProgressBar("Encoding", len(split), shown=progress) as bar:
-                features = _gathered(
-                    split.batches(capped_batch_size(model, _BATCH)), encode, shape, path, bar
-                )
+                batches = split.batches(capped_batch_size(model, _BATCH))
+                features = _gathered(batches, encode, shape, path, bar, verify=is_own)
         except sqlite3.Error as error:
             raise TorchcapsError(
                 f"cannot use the cache {path}: {error}. Delete it, or set TORCHCAPS_CACHE."
@@ -80,15 +79,17 @@ def _gathered(
     shape: tuple[int, ...],
     path: Path,
     bar: ProgressBar,
+    verify: bool,
 ) -> Spool:
     features = Spool()
     capacity = int(feature_cache_limit() / (4 * math.prod(shape) + _PAGE))
     with closing(sqlite3.connect(path, timeout=600)) as cache:
         cache.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
-        for images, _ in batches:
+        for number, (images, _) in enumerate(batches):
             keys = [hashlib.sha256(image).digest() for image in images.numpy()]
-            query = "SELECT value FROM features WHERE image = ?"
-            rows = [cache.execute(query, [key]).fetchone() for key in keys]
+            if verify and number == 0:
+                _drop_if_stale(cache, keys[0], encode(images[:1]))
+            rows = [cache.execute(_QUERY, [key]).fetchone() for key in keys]
             if missing := [index for index, row in enumerate(rows) if row is None]:
                 for index, value in zip(missing, encode(images[missing]), strict=True):
                     rows[index] = (value.tobytes(),)
@@ -97,6 +98,15 @@ def _gathered(
             features.extend(values.reshape(-1, *shape))
             bar.advance(len(images))
     return features
+
+
+def _drop_if_stale(cache: sqlite3.Connection, key: bytes, fresh: np.ndarray) -> None:
+    """An edit may show on real inputs and not on the noise that names the cache."""
+    if row := cache.execute(_QUERY, [key]).fetchone():
+        error = np.linalg.norm(np.frombuffer(row[0], np.float32) - fresh.ravel())
+        if not error <= 0.01 * np.linalg.norm(fresh):  # Half precision varies with the batch.
+            with cache:
+                cache.execute("DELETE FROM features")
 
 
 def _store(cache: sqlite3.Connection, rows: list[tuple[bytes, bytes]], capacity: int) -> None:

@@ -1,8 +1,11 @@
 """Finding out whether a model's features can be computed once, and then reused."""
 
+import pickle
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,14 +13,10 @@ from torchcaps.devices import fork_rng
 from torchcaps.inference.precision import computing_in
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
-from torchcaps.models.base import evaluating
+from torchcaps.models.base import evaluating, probe_images
 from torchcaps.training import seeds
 
-
-def probe_images(model: Classifier) -> Tensor:
-    """Two inputs of noise, always the same, on the model's device."""
-    shape, generator = (2, *model.config.input_shape), torch.Generator().manual_seed(0)
-    return torch.rand(shape, generator=generator, device="cpu").to(next(model.parameters()))
+_NOT_THE_HALVES = "forward is not forward_head after forward_features"
 
 
 def has_frozen_features(model: Classifier) -> bool:
@@ -28,15 +27,19 @@ def has_frozen_features(model: Classifier) -> bool:
     if model.reconstructs:  # Its loss needs the images.
         return False
     images = probe_images(model)
+    idle = [layer for layer in model.modules() if model.training and not layer.training]
     with fork_rng(images.device), evaluating(model), computing_in("float32", images.device):
         try:
             with torch.enable_grad():
                 alone = model.forward_features(first := images[:1].clone())
             if alone is first or not isinstance(alone, Tensor) or alone.requires_grad:
                 return False
+            agrees = _alike(model.forward_head(alone).scores, model(images[:1].clone()).scores)
             model.train()  # `evaluating` puts the modes back.
+            for layer in idle:  # Such as the batch norms of a frozen part.
+                layer.training = False
             with _restoring_buffers(model):
-                obstacle = _obstacle(model, images, alone)
+                obstacle = _obstacle(model, images, alone) if agrees else _NOT_THE_HALVES
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             # A user's methods of these names may have another purpose.
             obstacle = f"forward_features or forward_head fails on its own: {error}"
@@ -50,7 +53,10 @@ def _obstacle(model: Classifier, images: Tensor, alone: Tensor) -> str | None:
         seeds.seed_defaults(images.device, 0, "probe")
 
     seed()
-    expected = model(images.clone())
+    other_generators = _other_generators()
+    expected, after_forward = model(images.clone()), _draws(images.device)
+    if _other_generators() != other_generators:
+        return "forward draws random numbers from NumPy or Python"
     if expected.reconstruction is not None:
         return "the loss compares a reconstruction with the images"
     seed()
@@ -63,9 +69,14 @@ def _obstacle(model: Classifier, images: Tensor, alone: Tensor) -> str | None:
     if len(features) != len(images) or not _alike(features[:1], alone):
         return "forward_features has batch norm in training mode, or weights that are not frozen"
     seed()
-    if not _alike(model.forward_head(features).scores, expected.scores):
-        return "forward is not forward_head after forward_features"
+    scores = model.forward_head(features).scores
+    if not _alike(scores, expected.scores) or _draws(images.device) != after_forward:
+        return _NOT_THE_HALVES
     return None
+
+
+def _other_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _draws(device: torch.device) -> list[float]:
