@@ -51,6 +51,17 @@ def test_each_dicom_file_is_scaled_by_its_own_bits_window_and_sense(tmp_path):
         assert unchanged(path).max() == pytest.approx(3395 / 65535)
 
 
+@pytest.mark.parametrize(
+    ("modality", "levels", "expected"),
+    [("PT", (500, 4095), (500 / 4095, 1)), ("CT", (300, 1500), (1324 / 4095, 2524 / 4095))],
+)
+def test_ct_and_pet_pictures_share_a_scale_despite_windows(modality, levels, expected, tmp_path):
+    for index, level in enumerate(levels):
+        window = {"WindowCenter": level / 4, "WindowWidth": level / 2}
+        write_dicom(place(tmp_path, index, ".dcm"), RAMP * level, Modality=modality, **window)
+    assert inputs(load_data(tmp_path)).max((1, 2, 3)) == pytest.approx(expected)
+
+
 def test_dicom_volumes_of_other_bit_counts_do_not_show_their_scanner(tmp_path):
     for bits in (10, 12):
         frames = np.stack([RAMP * (2**bits - 1)] * 3).round()
@@ -75,6 +86,28 @@ def test_brighter_pictures_than_in_training_stay_apart(dtype, top, size):
     for share in (1.02, 1.09, 5):
         bright = np.full((8, 8), share * top).astype(dtype)
         assert preprocess(bright).numpy() == pytest.approx(bright[0, 0] / top)
+
+
+@pytest.mark.parametrize("options", [{}, {"pixel_range": (0, 255)}])
+def test_a_run_on_bytes_scales_other_types_by_their_type_or_refuses(options):
+    preprocess = load_data((noise(2, 8, 8), [0, 1]), **options).preprocessing
+    for dtype, level in ("u2", 13107), ("i8", 51), ("f4", 0.2), ("f4", 51):
+        assert preprocess(np.full((8, 8), level, dtype)).numpy() == pytest.approx(0.2)
+    for dtype, level in ("u2", 200), ("u2", 300), ("u2", 4095), ("i8", 300), ("f4", 1.5):
+        with pytest.raises(TorchcapsError, match=f"to {level}.*convert it"):
+            preprocess(np.full((8, 8), level, dtype))
+    among_bright = np.uint16([RAMP * 60000, RAMP * 200])
+    with pytest.raises(TorchcapsError, match="up to 200"):
+        load_data((among_bright, [0, 1]), preprocessing=preprocess)
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_fractions_that_grow_never_turn_into_bytes(dims):
+    trained = np.random.default_rng(0).random((2, *(8,) * dims), "f4")
+    preprocess = load_data((trained, [0, 1]), dims=dims).preprocessing
+    assert preprocess(16 * trained[0])[0].numpy() == pytest.approx(16 * trained[0])
+    with pytest.raises(TorchcapsError, match="run from 0 to 1; convert it"):
+        preprocess(20 * trained[0])
 
 
 def test_a_window_that_was_asked_for_clips_and_refuses_nothing():
@@ -115,6 +148,13 @@ def test_uptake_survives_in_ct_crops_pet_and_bytes(background, levels, tmp_path)
     assert load_data(tmp_path, dims=3, intensity="case").preprocessing.per_scan
 
 
+def test_bytes_in_nifti_share_their_scale(tmp_path):
+    for index, level in enumerate((10, 250)):
+        write_nifti(place(tmp_path, index, ".nii"), lesion(0, level, "u1"))
+    peaks = inputs(load_data(tmp_path, dims=3)).max((1, 2, 3, 4))
+    assert peaks == pytest.approx([10 / 255, 250 / 255])
+
+
 def test_volumes_have_their_own_scale_in_mri_or_if_far_apart(tmp_path):
     scan = noise(1, 4, 5, 6)[0].astype("f4")
     assert not volumes([scan, 19 * scan]).preprocessing.per_scan
@@ -147,8 +187,9 @@ def test_ct_with_an_outlier_or_a_fill_is_ct(dims):
     assert seen[1].ravel()[-2:] == pytest.approx([1.25, 1.75])
 
 
-def test_large_values_around_zero_are_not_ct():
-    values = np.random.default_rng(0).normal(0, 1000, (2, 8, 8, 8))
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1000), (0, 400), (-900, 60), (-1040, 8)])
+def test_other_signed_values_are_not_ct(mean, deviation):
+    values = np.random.default_rng(0).normal(mean, deviation, (2, 8, 8, 8))
     assert volumes(values).preprocessing.pixel_range == (values.min(), values.max())
 
 

@@ -111,6 +111,15 @@ def test_what_lies_outside_the_field_of_view_is_named(balls):
         load_data(balls, dims=3, image_size=20, spacing=1)
 
 
+@pytest.mark.parametrize(("usual", "odd"), [(0.05, 1), (1, 0.001)])
+def test_a_scan_with_an_odd_spacing_is_named(usual, odd, tmp_path):
+    for name, step in ("a/one", usual), ("b/two", usual), ("b/odd", odd):
+        write_scan(tmp_path / f"{name}.nii", VOLUME, (step,) * 3)
+    with pytest.raises(TorchcapsError, match=rf"^\S*odd.nii \(voxels of {odd}×.*both spacing and"):
+        load_data(tmp_path, dims=3)
+    assert len(load_data(tmp_path, dims=3, spacing=usual, image_size=7, fit="crop").train) == 3
+
+
 def test_a_small_nodule_survives_in_a_chest_scan():
     spacing = (1.25, 0.7, 0.7)
     size, field = plan_grid([((1, 250, 512, 512), spacing)], None, None, "stretch")
@@ -163,8 +172,6 @@ def test_only_a_run_that_learned_frames_as_stored_gets_them_so(tmp_path):
 
 
 def test_a_folder_that_is_no_single_volume_is_refused(tmp_path):
-    with pytest.raises(UnsupportedError, match="gaps, and lie 3 to 6 mm apart"):
-        read(write_series(tmp_path / "gap", order=[0, 1, 3, 4]))
     with pytest.raises(UnsupportedError, match="at one position"):
         read(write_series(tmp_path / "twice", order=[0, 1, 0, 1]))
     write_series(tmp_path / "two", SeriesInstanceUID="1.1")
@@ -176,6 +183,37 @@ def test_a_folder_that_is_no_single_volume_is_refused(tmp_path):
     write_dicom(tmp_path / "numbered/9.dcm", VOLUME[0])
     with pytest.raises(UnsupportedError, match="order is unknown"):
         read(tmp_path / "numbered")
+
+
+def write_slices(folder, depths, numbers=None):
+    """Each slice holds ten times its depth."""
+    for number, depth in zip(numbers or range(len(depths)), depths, strict=True):
+        place = {"ImagePositionPatient": [0, 0, depth], "ImageOrientationPatient": AXIAL}
+        pixels = np.full((4, 4), 10 * depth)
+        write_dicom(
+            folder / f"{depth}", pixels, PixelSpacing=[1, 1], InstanceNumber=number, **place
+        )
+    return folder
+
+
+def test_a_series_that_changes_its_step_is_resampled(tmp_path):
+    found = read(write_slices(tmp_path, [0, 2.5, 5, 7.5, 10, 15, 20, 25]))
+    assert found.spacing == (2.5, 1, 1)
+    assert found.values[0, :, 0, 0].tolist() == list(range(0, 251, 25))
+
+
+@pytest.mark.parametrize(
+    ("depths", "numbers"),
+    [([0, 3, 9, 12], None), ([0, 3, 6, 12], None), ([0, 3, 6, 12, 18], [1, 2, 3, 5, 7])],
+)
+def test_a_series_that_lost_slices_is_refused_or_skipped(depths, numbers, tmp_path):
+    for label in "ab":
+        write_series(tmp_path / label / "whole")
+    write_slices(tmp_path / "a/gap", depths, numbers)
+    with pytest.raises(TorchcapsError, match="gaps, and lie 3 to 6 mm apart"):
+        load_data(tmp_path, dims=3)
+    with pytest.warns(TorchcapsWarning, match="skipped 1 volume"):
+        assert len(load_data(tmp_path, dims=3, skip_damaged=True, groups=False).train) == 2
 
 
 def test_a_series_is_told_from_a_folder_of_volumes(tmp_path):

@@ -15,7 +15,13 @@ from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.sample import BYTE, UNIT, Range, Sample, Shape
 from torchcaps.data.transforms.colour import as_shown, has_colour, has_further_bands
 from torchcaps.data.transforms.content import border
-from torchcaps.data.transforms.geometry import DEFAULT_SIDE, Millimetres, default_size, plan_grid
+from torchcaps.data.transforms.geometry import (
+    DEFAULT_SIDE,
+    Millimetres,
+    default_size,
+    odd_scans,
+    plan_grid,
+)
 from torchcaps.data.transforms.intensity import (
     HOUNSFIELD,
     Spread,
@@ -25,7 +31,7 @@ from torchcaps.data.transforms.intensity import (
     shared_range,
 )
 from torchcaps.errors import TorchcapsError
-from torchcaps.messages import notice, warn
+from torchcaps.messages import format_list, notice, warn
 from torchcaps.progress import ProgressBar
 from torchcaps.settings import Positive, checked
 
@@ -47,6 +53,7 @@ class Survey:
         self._channels, self._channel_names = 1, tuple[str, ...]()
         self._band_counts, self._has_further_bands = set[int](), False
         self._scans = list[tuple[Shape, Millimetres]]()  # of the volumes that state a spacing
+        self._scan_names = list[str]()
         self.notes, self.ranges = list[str](), list[Spread]()
 
     def fit(self) -> Preprocessing:
@@ -60,6 +67,8 @@ class Survey:
                 f"{self._manifest.title} states no spacing: give image_size instead"
             )
         if self._scans:
+            if not (size and spacing):
+                self._check_extents()
             size, settings["field_of_view"] = plan_grid(self._scans, size, spacing, fit)
             self._explain_grid(size, settings["field_of_view"], fit)
         else:
@@ -82,6 +91,19 @@ class Survey:
         if len(sides) not in (1, 3):
             raise TorchcapsError(f"spacing must be one number or three, not {request.spacing}")
         return sides * (3 // len(sides))
+
+    def _check_extents(self) -> None:
+        """No one grid suits scans of very different sizes, which mostly means a wrong header."""
+        odd = [
+            f"{self._scan_names[index]} (voxels of {_sides(self._scans[index][1])} mm)"
+            for index in odd_scans(self._scans)
+        ]
+        if odd:
+            raise TorchcapsError(
+                f"{format_list(odd, 3)}: the size in millimetres is far from that of the other "
+                "volumes; correct the spacing in the header, move the file away, or give both "
+                "spacing and image_size"
+            )
 
     def _explain_grid(self, size: Shape, field: Millimetres, fit: str) -> None:
         note = (
@@ -141,14 +163,16 @@ class Survey:
 
     def _of_volumes(self) -> dict[str, Any]:
         modalities, windows = Counter[str | None](), set[Range | None]()
+        are_bytes = True
         for sample in self._every_sample():
             self._add_range(sample.values, sample.name)
+            are_bytes &= sample.values.dtype == np.uint8 or sample.window == BYTE
             modalities[sample.modality] += 1
             windows.add(sample.window)
             if sample.spacing:
                 self._scans.append((sample.values.shape, sample.spacing))
+                self._scan_names.append(sample.name)
         [(modality, _)] = modalities.most_common(1)
-        are_bytes = set(self._types) == {"uint8"}
         scale = shared_range(self.ranges, are_bytes=are_bytes)
         settings = self._scaling(HOUNSFIELD if modality == "CT" else scale)
         scale = settings["pixel_range"]
@@ -199,7 +223,7 @@ class Survey:
                 f"{self._manifest.title}: the brightest pixel is {brightest:g} of 255, so the "
                 "images are nearly black; if they use another scale, give it as pixel_range"
             )
-        is_plain = not self.ranges or (are_bytes and scale == BYTE)
+        is_plain = not self.ranges or (are_bytes and scale == BYTE and not asked)
         return {"windows": not asked} | ({} if is_plain else self._scaling(scale))
 
     def _measure_stack(self, stack: Stack) -> None:

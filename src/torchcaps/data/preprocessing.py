@@ -50,8 +50,8 @@ class Preprocessing:
         pixel_range: The raw values of black and white in training, for arrays and for pictures
             of more than 8 bits.
         pixel_type: What those raw values were: "uint8", "integer", "float" or "mixed". Values of
-            that type get `pixel_range`; for others, 0..1, 0..255 and 0..65535 stand in for each
-            other.
+            that type get `pixel_range`; for another type, its own 0..1, 0..255 or 0..65535 may
+            stand in.
         extrapolate: Whether values beyond `pixel_range` go on below 0 and above 1, for up to 16
             times the range. CT ends at air and at metal.
         windows: Whether a DICOM file is scaled by its own window or bits, not by `pixel_range`.

@@ -1,5 +1,6 @@
 """DICOM pictures, and volumes of several frames or a folder of slices, with the extra `medical`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,8 @@ from torchcaps.messages import reading
 _SUFFIXES = (".dcm", ".dicom", ".ima")  # old files have no signature
 _SIGNATURE = rb".{128}DICM"
 _UNEVEN = 0.2  # of the usual step between slices; positions are rounded, but not this much
+_THICKER = 5  # times the least step, up to which a scanner changes it within a series
+_GAPS = "the slices have gaps"
 _ONE_EACH = "give each volume a folder of its own"
 
 
@@ -106,7 +109,8 @@ def _read_series(pydicom: Any, folder: Path) -> Sample:
     planes = [plane for frame in frames for plane in _decoded(pydicom, [frame])]
     sample, flaw = _by_position(_volume(frames, planes), frames)
     if flaw:
-        raise UnsupportedError(f"{folder}: {flaw}; restore any that are missing, and {_ONE_EACH}")
+        error = TorchcapsError if flaw.startswith(_GAPS) else UnsupportedError  # a loss is damage
+        raise error(f"{folder}: {flaw}; restore any that are missing, and {_ONE_EACH}")
     return sample if sample.affine is not None else sample.with_caveat(UNORIENTED)
 
 
@@ -189,15 +193,41 @@ def _by_position(stored: Sample, frames: Sequence[Frame]) -> tuple[Sample, str |
     steps = np.diff(positions[order] @ normal)
     if steps.min() < 1e-4:
         return stored, "several slices lie at one position"
+    values, flaw = stored.values[:, order], None
+    if np.ptp(steps) > _UNEVEN * np.median(steps):
+        if _has_gaps(steps, frames):
+            flaw = f"{_GAPS}, and lie {steps.min():.3g} to {steps.max():.3g} mm apart"
+        else:
+            values = _evenly_spaced(values, steps)
     plane = frames[0].spacing[-2:]
     height, width = plane or (1, 1)
     first, last = positions[order[[0, -1]]]
     affine = np.eye(4)
-    affine[:3] = np.transpose([(last - first) / len(steps), down * height, across * width, first])
+    step = (last - first) / (values.shape[1] - 1)
+    affine[:3] = np.transpose([step, down * height, across * width, first])
     affine[:2] *= -1  # DICOM's axes run left and posterior
-    turned = oriented(np.moveaxis(stored.values[:, order], 0, -1), affine)
+    turned = oriented(np.moveaxis(values, 0, -1), affine)
     spacing = turned.spacing if plane else None
-    sample = replace(stored, values=turned.values, affine=turned.affine, spacing=spacing)
-    if np.ptp(steps) <= _UNEVEN * np.median(steps):
-        return sample, None
-    return sample, f"the slices have gaps, and lie {steps.min():.3g} to {steps.max():.3g} mm apart"
+    return replace(stored, values=turned.values, affine=turned.affine, spacing=spacing), flaw
+
+
+def _has_gaps(steps: np.ndarray, frames: Sequence[Frame]) -> bool:
+    """Whether uneven steps mean lost slices, and not a scanner that went on with another step."""
+    numbers = {frame.dataset.get("InstanceNumber") for frame in frames} - {None, ""}
+    if numbers and max(numbers) - min(numbers) >= len(frames):
+        return True
+    padded = np.pad(steps, 1)
+    stands_out = steps > (1 + _UNEVEN) * np.maximum(padded[:-2], padded[2:])
+    return bool(stands_out.any() or steps.max() > _THICKER * steps.min())
+
+
+def _evenly_spaced(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Slices [C,D,H,W] that lie these steps apart, interpolated at the least one, in their type."""
+    depths = np.cumsum([0, *steps])
+    wanted = np.linspace(0, depths[-1], round(depths[-1] / steps.min()) + 1)
+    planes = []
+    for place in np.interp(wanted, depths, np.arange(len(depths))):
+        below, share = int(place), place % 1
+        plane = (1 - share) * values[:, below] + share * values[:, math.ceil(place)]
+        planes.append((plane if values.dtype.kind == "f" else plane.round()).astype(values.dtype))
+    return np.stack(planes, axis=1)

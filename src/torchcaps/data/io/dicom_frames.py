@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcaps.data.sample import Range
+from torchcaps.data.sample import BYTE, Range
 
 _CT: Range = (-1024.0, 3071.0)  # the 12 bits that scanners fill, however many they store
 
@@ -70,20 +70,25 @@ class Frame:
 
     @property
     def window(self) -> Range | None:
-        """Black and white among the `values`: the first window, or else all that the bits hold."""
+        """Black and white among the `values`: the first window, or else all that the bits hold.
+
+        CT and PET are measurements, so one scale serves all their files; PET's is left open.
+        """
         kind, modality = self.dataset.PhotometricInterpretation, self.dataset.get("Modality")
         (slope, intercept), full = self.rescaling, self.full_range
+        is_grey = kind.startswith("MONOCHROME")
+        is_screenshot = (slope, intercept, full) == (1, 0, BYTE)
+        if modality in ("CT", "PT") and is_grey and not is_screenshot:
+            return _CT if modality == "CT" else None
         centre = self._numbers("FrameVOILUTSequence", "WindowCenter")
         width = self._numbers("FrameVOILUTSequence", "WindowWidth")
-        if kind.startswith("MONOCHROME") and centre and width and width[0] > 0:
+        if is_grey and centre and width and width[0] > 0:
             ends = centre[0] + width[0] * np.array([-0.5, 0.5])
             if width[0] > 1 and self.dataset.get("VOILUTFunction") in (None, "", "LINEAR"):
                 ends[1] -= 1  # as the standard defines it
             if kind == "MONOCHROME1" and full:
                 ends = sum(full) * slope + 2 * intercept - ends
-        elif modality == "CT" and kind.startswith("MONOCHROME"):
-            return _CT
-        elif full and kind != "PALETTE COLOR" and modality != "PT":  # PET fills them in any slice
+        elif full and kind != "PALETTE COLOR":
             ends = np.array(full) * slope + intercept
         else:
             return None

@@ -13,7 +13,7 @@ from torchcaps.data import limits
 from torchcaps.data.io.formats import optional_library, register_format
 from torchcaps.data.io.orientation import UNORIENTED, oriented
 from torchcaps.data.request import Request
-from torchcaps.data.sample import Sample, Shape
+from torchcaps.data.sample import BYTE, Sample, Shape
 from torchcaps.errors import TorchcapsError
 
 _MILLIMETRES = {1: 1e3, 3: 1e-3}  # by the header's code: metres and microns
@@ -43,6 +43,8 @@ def read_nifti(path: Path, request: Request) -> Sample:
     affine = image.affine.copy()
     affine[:3] *= _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1)
     sample = replace(oriented(stored, affine), modality=_modality(path, image.header))
+    if image.get_data_dtype() == np.uint8 and (image.dataobj.slope, image.dataobj.inter) == (1, 0):
+        sample = replace(sample, window=BYTE)
     if image.header["sform_code"] or image.header["qform_code"]:
         return sample
     return replace(sample, affine=None, caveats=(UNORIENTED,))

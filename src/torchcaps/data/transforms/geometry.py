@@ -19,6 +19,7 @@ _DEFAULT_LENGTH = 8192
 DEFAULT_SIDE = 224
 _DEFAULT_VOXELS = 48**3
 _MOST_VALUES = 2**22  # of a volume with a spacing: 161³, which trains in about 2 GB
+_ODD = 8  # times by which a scan's length may differ from the median; a body is 7 heads long
 _TRIMMED = 0.1  # of a volume's side, which may lie outside the field of view without a word
 
 Millimetres = tuple[float, ...]  # along depth, height and width
@@ -37,6 +38,17 @@ def default_size(sizes: Counter[Shape], fit: str) -> Shape:
     while math.prod(min(side, longest) for side in size) > _DEFAULT_VOXELS:
         longest -= 1
     return tuple(min(side, longest) for side in size)
+
+
+def odd_scans(scans: Sequence[tuple[Shape, Millimetres]]) -> list[int]:
+    """The indices of scans that dwarf the usual one, or that would shrink to a few voxels."""
+    shapes, spacings = map(np.array, zip(*scans, strict=True))
+    length, step = (
+        each / np.quantile(each, 0.5, method="lower")
+        for each in ((shapes[:, 1:] * spacings).max(axis=1), spacings.min(axis=1))
+    )
+    is_tiny = np.maximum(length, step) < 1 / _ODD  # and not just a small crop
+    return np.flatnonzero((length > _ODD) | is_tiny).tolist()
 
 
 def plan_grid(

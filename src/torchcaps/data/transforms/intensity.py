@@ -19,9 +19,10 @@ _OVERSHOOT = 0.1  # cubic resampling leaves floats a little outside their range
 HOUNSFIELD: Range = (-1000.0, 1000.0)  # air to dense bone
 _METAL = 2.04  # 3071 HU, where most scanners end
 _KNEE = 0.75  # where a scan's 99.5th percentile lands
-_FAR = 16  # spans beyond a scale, from where bytes are a likelier reading than fractions
+_FAR = 16  # spans beyond a scale, from where values must be in another unit
 _UNLIKE = 20  # times by which the ranges of volumes differ if they have no unit in common
 _SAMPLED = 100_000  # values that tell the bulk of an input
+_CONVERT = "convert it to training's type and range, or train with a pixel_range for such values"
 
 
 class Spread(NamedTuple):
@@ -39,9 +40,15 @@ class Spread(NamedTuple):
         some = values.flat[:: values.size // _SAMPLED | 1].astype(np.float64)
         inner = some[some > low]
         bulk = np.quantile(inner, [0.005, 0.995], method="nearest") if inner.size else (low, high)
-        # CT has air at -1000, and little below it but a fill outside the scanner's circle.
-        is_ct = low < -800 and (inner < -1200).sum() < 0.02 * some.size and bulk[1] < 4000
+        has_tissue = high > -200 and bulk[1] < 4000
+        is_ct = low < -950 and has_tissue and _ends_at_air(some, inner)
         return cls(low, high, float(bulk[0]), float(bulk[1]), bool(is_ct))
+
+
+def _ends_at_air(values: np.ndarray, inner: np.ndarray) -> bool:
+    """Whether values pile up at -1000 or at their least, as air and a fill do, with few below."""
+    air = values.size - inner.size + (np.abs(inner + 1000) <= 50).sum()
+    return bool(air > 2 + 0.01 * values.size and (inner < -1050).sum() < air / 4)
 
 
 def shared_range(spreads: Sequence[Spread], *, are_bytes: bool) -> Range:
@@ -73,8 +80,8 @@ def have_unlike_ranges(spreads: Sequence[Spread]) -> bool:
 class ScaleImage:
     """Brings an image to 0..1, by the scale that it states or else by that of training.
 
-    The scale never depends on other images. Values of the type of training's get its scale. For
-    others the usual scales stand in for each other, and an unusual one is applied as it is.
+    The scale never depends on other images. It follows from the type of the values, and those
+    that do not fit it are refused. Only where training's type is unknown do the values choose.
     """
 
     pixel_range: Range
@@ -113,6 +120,13 @@ class ScaleImage:
         if scales[0] == BYTE and pixels.dtype == np.uint8:
             return BYTE
         seen = low, high = extremes(pixels, name)
+        if self._stands_in(WORD, scales) and 0 < high < 2**12:
+            raise TorchcapsError(
+                f"{name} has 16-bit pixels up to {high:g}, so it is dark or uses fewer bits, and "
+                f"training had no such pixels; {_CONVERT}"
+            )
+        if self._stands_in(UNIT, scales) and high > 1 and not (pixels % 1).any():
+            scales = [self.pixel_range]  # Whole numbers are no fractions, whatever holds them.
         for scale in scales:
             if self._holds(scale, seen, pixels.dtype):
                 return scale
@@ -122,13 +136,24 @@ class ScaleImage:
                     return scale
         trained = "{:g} to {:g}".format(*self.pixel_range)
         raise TorchcapsError(
-            f"{name} has pixels from {low:g} to {high:g}, but training pixels run from {trained}"
+            f"{name} has {pixels.dtype.name} pixels from {low:g} to {high:g}, but training pixels "
+            f"run from {trained}; {_CONVERT}"
         )
 
     def shared_scale(self, batch: np.ndarray) -> Range | None:
         """The scale that `apply` takes for each of these images, if their extremes show that."""
-        scale, seen = self._scales(batch.dtype)[0], (float(batch.min()), float(batch.max()))
-        return scale if self._holds(scale, seen, batch.dtype) else None
+        scales, seen = self._scales(batch.dtype), (float(batch.min()), float(batch.max()))
+        is_shown = self._holds(scales[0], seen, batch.dtype) and not self._stands_in(WORD, scales)
+        return scales[0] if is_shown else None
+
+    @property
+    def _trained_type(self) -> str | None:
+        """If it is known. With `windows` and no type, training had bytes or stated scales."""
+        return self.pixel_type or ("uint8" if self.windows else None)
+
+    def _stands_in(self, scale: Range, scales: list[Range]) -> bool:
+        """Whether a type has given this scale in place of training's."""
+        return bool(self._trained_type) and scales == [scale] and scale != self.pixel_range
 
     def _is_own(self, scale: Range, dtype: np.dtype) -> bool:
         """Whether values of this type surely are on this scale, as those of training were."""
@@ -141,15 +166,28 @@ class ScaleImage:
         trained, kind = self.pixel_range, pixel_type(dtype)
         if dtype.kind == "b":
             return [UNIT]
+        if self._trained_type:
+            return [self._scale_by_type(dtype)]
         if kind == "uint8":
-            is_small = trained[1] - trained[0] < 255 and (trained != UNIT or not self.pixel_type)
-            return [trained, BYTE] if is_small or kind == self.pixel_type else [BYTE]
+            return [trained, BYTE] if trained[1] - trained[0] < 255 else [BYTE]
         if trained not in _USUAL:
             return [trained]
+        return [UNIT, trained, BYTE] if kind == "float" else [trained, BYTE, WORD]
+
+    def _scale_by_type(self, dtype: np.dtype) -> Range:
+        trained, kind = self.pixel_range, pixel_type(dtype)
+        if kind == self._trained_type:
+            return trained
+        if kind == "uint8":
+            has_few_levels = trained[0] >= 0 and 1 < trained[1] < 255
+            return trained if has_few_levels else BYTE
+        if trained not in _USUAL or self._trained_type == "mixed":
+            return trained
         if kind == "float":
-            return [trained, BYTE] if self._is_own(trained, dtype) else [UNIT, trained, BYTE]
-        were_fractions = (trained, self.pixel_type) == (UNIT, "float")
-        return [BYTE, WORD] if were_fractions else [trained, BYTE, WORD]
+            return UNIT
+        if (trained, self._trained_type) in ((BYTE, "uint8"), (UNIT, "float")):
+            return WORD if dtype.name == "uint16" else BYTE
+        return trained
 
     def _holds(self, scale: Range, seen: Range, dtype: np.dtype) -> bool:
         if self._is_own(scale, dtype):
@@ -181,7 +219,7 @@ class ScaleVolume:
         stated = sample.scale or (sample.window if shared.windows else None)
         scale, (low, high) = stated or shared.pixel_range, extremes(volume, sample.name)
         if shared.pixel_type:
-            if not stated and scale in _USUAL:
+            if not stated and scale in _USUAL and shared.pixel_type != "mixed":
                 scale = shared.scale_of(volume, sample.name)
         elif scale in (UNIT, BYTE):  # Without the type of training's, only the values can tell.
             if volume.dtype == np.uint8 and high > 1:
