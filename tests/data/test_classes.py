@@ -110,6 +110,7 @@ def test_classes_that_sound_like_splits(tmp_path, names):
         ("imagesTr/x.nii.gz", "labelsTr/x.nii.gz", 3),
         ("face/1.png face_mask/1.png face_mask/mask_1.png mask/1.png mask/2_mask.png", "", 2),
         ("cars/ford.png cars/ford_gt_red.png wine/red label.png wine/cork.png", "", 2),
+        ("golf/2018/golf_1.jpg golf/2018/golf_GT_11.jpg", "", 2),
     ],
 )
 def test_which_files_are_masks(inputs, masks, dims):

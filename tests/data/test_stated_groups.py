@@ -42,6 +42,11 @@ def arrays(root):
     return root / "a.npz"
 
 
+def listed_folders(root):
+    write_class_folders(root, IMAGES, NESTED)
+    return table(root, file=list(map("/".join, zip(NESTED, FILES, strict=True))), label=LABELS)
+
+
 def table_beside(root, folders):
     table(root, file=FILES, patient=PATIENTS, age=["50", "60"] * 6)
     return write_class_folders(root, IMAGES, folders)
@@ -57,6 +62,10 @@ def table_beside(root, folders):
         lambda root: write_class_folders(
             root, IMAGES, [p.replace("/", "/images/") for p in NESTED]
         ),
+        lambda root: write_class_folders(root, IMAGES, [p.replace("/", "/2020/") for p in NESTED]),
+        lambda root: file_list(root, label=LABELS, subject=["x", "y"] * 6, patient_id=PATIENTS),
+        lambda root: file_list(root, label=LABELS, patient_id=["unknown"] * 12, case_id=PATIENTS),
+        listed_folders,
         lambda root: table_beside(root, LABELS),
         lambda root: table_beside(root, [f"{label}/scans" for label in LABELS]),
         value_rows,

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from support.datasets import write_class_folders
 from support.patients import write_patients
 from support.runs import bars, save_bars, train_tiny
 
@@ -121,7 +122,7 @@ def test_trained_images_and_groups_are_left_out(trained, tmp_path):
 def test_an_older_run_says_that_it_cannot_know(project, monkeypatch, caplog):
     record = json.loads((project / "run/run.json").read_text())
     data = load_data(project / "data/list.csv", label_column="checked", split_column="part")
-    known = {"source": "data/list.csv", "fingerprint": data.fingerprint()}
+    known = {"source": "data/list.csv", "fingerprint": data.without_groups().fingerprint()}
     record["format_version"], record["training"]["data"] = 1, known | {"train": 14, "validation": 2}
     (project / "run/run.json").write_text(json.dumps(record))
     monkeypatch.chdir(project)
@@ -195,6 +196,16 @@ def test_a_patient_that_was_trained_on_is_left_out_of_other_data(tmp_path):
     run = train_tiny(tmp_path / "run", data=first, epochs=1, settings={"validation": 0})
     later = write_patients(tmp_path / "later", *bars(6, seed=1), list("abxxyy"))
     assert evaluate(run, later)["count"] == 4
+
+
+def test_a_known_patient_is_left_out_however_few_the_other_data_has(tmp_path):
+    def write(name, patients, seed):
+        images, labels = bars(len(patients), classes="ab", seed=seed)
+        return write_class_folders(tmp_path / name, images, np.char.add(labels, patients))
+
+    first = write("first", [f"/P{n % 4}" for n in range(8)], 0)
+    run = train_tiny(tmp_path / "run", data=first, epochs=1, settings={"validation": 0})
+    assert evaluate(run, write("later", ["/p0", "/p9"] * 3, 1))["count"] == 3
 
 
 def test_shipped_weights_know_their_training_digits():

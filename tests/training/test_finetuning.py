@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.patients import write_patients
-from support.runs import bars, before_step, interrupt, train_tiny
+from support.runs import bars, before_step, interrupt, save_bars, train_tiny
 
 from torchcaps import TorchcapsError, TorchcapsWarning
 from torchcaps.checkpoint.digests import read_digests
@@ -46,6 +46,26 @@ def test_given_splits_lose_what_was_trained_on(grey, tmp_path):
     parts = {"train": slice(60, 80), "val": slice(0, 45), "test": slice(45, 60)}
     data = {name: (images[rows], labels[rows]) for name, rows in parts.items()}
     assert tune(grey, data, tmp_path).training["data"]["validation"] == 10 + 5
+
+
+def test_another_scale_does_not_hide_what_was_trained_on(tmp_path):
+    images, labels = bars(60)
+    deep = images.astype(np.uint16) * 9
+    first = train_tiny(
+        tmp_path / "first", data=(deep[:40], labels[:40]), settings={"validation": 0}
+    )
+    keywords = {"pixel_range": (0, 4000), "settings": VALIDATED}
+    assert (
+        tune(first, (deep, labels), tmp_path / "next", **keywords).training["data"]["train"] >= 54
+    )
+
+
+def test_the_same_set_in_other_values_is_not_validated_on(tmp_path):
+    images, labels = bars()
+    first = train_tiny(tmp_path / "first", data=(path := save_bars(tmp_path / "bars.npz")))
+    np.savez(path, images=images + 1, labels=labels)
+    with pytest.warns(TorchcapsWarning, match="no images can be spared"):
+        assert tune(first, path, tmp_path / "next").training["data"]["validation"] == 0
 
 
 def test_signals_keep_their_scale(tmp_path):

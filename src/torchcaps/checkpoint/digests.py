@@ -38,7 +38,8 @@ def seen_in(split: Split, digests: Digests, *, by_group: bool, blanks: bool = Tr
     )
     met = equal = trained | validated
     if by_group:
-        for names in (known.group, known.patient):
+        stated = [each for each in known[2:] if (each != "").any()]
+        for names in (*stated, *map(np.char.lower, stated)):
             own = _of_names(names)
             trained = trained | np.isin(own, digests.get("train_groups", []))
             met = met | np.isin(own, digests.get("groups", []))
@@ -69,6 +70,20 @@ def with_trained_groups(digests: Digests, data: Data) -> Digests:
     return _joined(digests, {"train_groups": groups, "groups": groups})
 
 
+def with_cases(digests: Digests, **contents: np.ndarray) -> Digests:
+    """The digests with further images under "train" or "validation"."""
+    return _joined(digests, contents)
+
+
+def with_converted(digests: Digests, before: Split, after: Split) -> Digests:
+    """Adds the cases that they know, as another preprocessing gives them."""
+    known = {before.name(row): each for row, each in enumerate(before.identities.content)}
+    former = np.array([known.get(after.name(row), 0) for row in range(len(after))], np.int64)
+    parts = [name for name in ("train", "validation") if name in digests]
+    content = after.identities.content
+    return _joined(digests, {name: content[np.isin(former, digests[name])] for name in parts})
+
+
 def _joined(*parts: Digests) -> Digests:
     names = {name: None for part in parts for name in part}
     return {n: np.unique(np.concatenate([p[n] for p in parts if n in p])) for n in names}
@@ -80,6 +95,7 @@ def _of_groups(data: Data, splits: Iterable[Split | None]) -> np.ndarray:
         unused = false_patients(data, data.splits)
         for known in (split.identities for split in splits if split is not None):
             names |= {*known.group.tolist()} | {*known.patient.tolist()}.difference(unused)
+    names |= set(map(str.lower, names))  # Other data may write p1 for P1.
     return _of_names(np.array(sorted(names - {""}), str))
 
 

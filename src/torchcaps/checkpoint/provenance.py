@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchcaps.checkpoint import layout, sources
-from torchcaps.checkpoint.digests import Digests, checksum, digests_of, read_digests
+from torchcaps.checkpoint.digests import Digests, checksum, digests_of, read_digests, with_cases
 from torchcaps.checkpoint.record import Run
 from torchcaps.data import Data, Preprocessing
 from torchcaps.data.dataset import Grouping
@@ -79,6 +80,12 @@ class DataRecord:
         with reading(run.path / layout.RECORD):
             return sources.source_at(self.location), sources.source_at(self.location, run.path)
 
+    def is_same_set(self, run: Run, data: Data) -> bool:
+        """Whether the data lies where the run's did, and has as many cases to train on."""
+        count = len(data.train or ()) + len(data.validation or ())
+        is_there = sources.resolved(data.source) in filter(None, self.places(run))
+        return is_there and self.fold is None and count == self.train + self.validation
+
     def as_divided(self, data: Data) -> Data:
         """The source's data in the run's splits."""
         if self.fold is None:
@@ -131,9 +138,14 @@ def data_record(run: Run | None) -> DataRecord | None:
         return parse(DataRecord, run.training["data"], "training.data.")
 
 
-def seen_by(run: Run, data: Data) -> Digests | None:
+def seen_by(run: Run, data: Data, *, trains: bool = False) -> Digests | None:
     """A run's digests. If it has none, they are made again from its seed, if this is its data."""
     digests, known = read_digests(run.path), data_record(run)
+    is_read = trains or data.test is None  # Scoring a test split need not decode the others.
+    if digests and known and is_read and data.train and known.is_same_set(run, data):
+        # Its cases may have been saved anew, or be decoded otherwise than they were.
+        content = data.train.identities.content
+        return with_cases(digests, train=content[~np.isin(content, digests.get("validation", []))])
     if digests is not None or known is None or (own := known.as_trained(data)) is None:
         return digests
     recipe, seed = run.training["recipe"], run.training["seed"]

@@ -27,7 +27,7 @@ from torchcaps.files import replacing
 from torchcaps.messages import notice, reading
 from torchcaps.progress import ProgressBar
 
-_CACHE_VERSION = 4  # raise it whenever the same files would be converted differently
+_CACHE_VERSION = 5  # raise it whenever the same files would be converted differently
 _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 

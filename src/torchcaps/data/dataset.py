@@ -31,6 +31,7 @@ class Identities(NamedTuple):
     is_blank: np.ndarray
     group: np.ndarray  # As the source states it.
     patient: np.ndarray  # As the case's file states it.
+    hint: np.ndarray  # A name that makes no group here, but may have been one in other data.
 
     @property
     def has_names(self) -> bool:

@@ -28,16 +28,15 @@ def digests(items: Iterable[Any]) -> np.ndarray:
     return np.fromiter(each, np.int64)
 
 
-def identify(
-    stored: Callable[[np.ndarray], np.ndarray], shape: Shape, groups: np.ndarray, patients: Any
-) -> Identities:
-    """Reads each case once."""
+def identify(stored: Callable[[np.ndarray], np.ndarray], shape: Shape, *names: Any) -> Identities:
+    """Reads each case once. The `names` are the other columns, from `group` on."""
     found, blank, step = [], [], rows_per_chunk(shape)
-    for start in range(0, len(groups), step):
-        batch = stored(np.arange(start, min(start + step, len(groups))))
+    count = len(names[0])
+    for start in range(0, count, step):
+        batch = stored(np.arange(start, min(start + step, count)))
         found.append(digests(as_unit(batch)))
         blank.append(np.ptp(batch.reshape(len(batch), -1), axis=1) == 0)
-    return Identities(np.concatenate(found), np.concatenate(blank), groups, np.asarray(patients))
+    return Identities(np.concatenate(found), np.concatenate(blank), *map(np.asarray, names))
 
 
 def false_patients(data: Data, names: Iterable[str]) -> list[str]:

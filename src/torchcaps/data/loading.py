@@ -301,9 +301,10 @@ def _split(
     @cache
     def identities() -> Identities:
         stored, blank = reader(), np.full(len(manifest), "")
-        stated = blank if manifest.groups is None else manifest.groups, store.patients or blank
         if before is not None:
-            stated = before.identities.group, before.identities.patient
+            return groups.identify(stored, store.settings.shape, *before.identities[2:])
+        names = manifest.groups, store.patients or None, manifest.hints
+        stated = (blank if each is None else each for each in names)
         return groups.identify(stored, store.settings.shape, *stated)
 
     return Split(

@@ -104,6 +104,7 @@ class Manifest:
         labels: Each case's; None when predicting.
         groups: The name of each case's group, such as its patient, if the source has groups.
         stated_groups: Set if the groups are yet to be judged, since they may be no patients.
+        hints: The stated groups that were judged to be none. A run may yet know them.
         name: A case's short name, such as its file's or its row's.
         place: Where a case is listed, if the title and its name do not say.
         missing: For each case that is listed but had to be left out, why.
@@ -117,6 +118,7 @@ class Manifest:
     labels: Labels | None = None
     groups: np.ndarray | None = None
     stated_groups: StatedGroups | None = None
+    hints: np.ndarray | None = None
     name: Callable[[int], str] = index_name
     place: Callable[[int], str] | None = None
     missing: Sequence[str] = ()
@@ -153,6 +155,7 @@ class Manifest:
             inputs=inputs.subset(rows) if isinstance(inputs, Stack) else [inputs[r] for r in rows],
             labels=self.labels and self.labels.subset(rows),
             groups=None if self.groups is None else self.groups[list(rows)],
+            hints=None if self.hints is None else self.hints[list(rows)],
             name=lambda index: self.name(rows[index]),
             place=lambda index: self.where(rows[index]),
         )

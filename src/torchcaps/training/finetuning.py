@@ -1,7 +1,9 @@
 """Starting from another run's weights."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +11,15 @@ import numpy as np
 import torch
 
 from torchcaps.checkpoint import Run, load
-from torchcaps.checkpoint.digests import Digests, seen_in, with_trained_groups
+from torchcaps.checkpoint.digests import Digests, seen_in, with_converted, with_trained_groups
 from torchcaps.checkpoint.provenance import data_record, seen_by
 from torchcaps.data import Data, Preprocessing, load_data
 from torchcaps.data.groups import whole_groups
+from torchcaps.data.loading import read_data
 from torchcaps.data.sample import BYTE, UNIT
 from torchcaps.data.transforms.colour import has_colour
 from torchcaps.data.transforms.intensity import as_bytes, as_unit
+from torchcaps.data_options import ReadingOptions
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
@@ -89,6 +93,7 @@ class InitialWeights:
     def __init__(self, run: Run) -> None:
         self.run = run
         model = load(run.path)
+        self._source: tuple[Any, Mapping[str, Any]] | None = None
         self._config, self._weights = model.config, model.state_dict()
 
     def fingerprint(self) -> str:
@@ -107,6 +112,7 @@ class InitialWeights:
                 "leave out image_size"
             )
         is_read_once = isinstance(source, Data | Iterator)
+        self._source = None if is_read_once else (source, options)
         if before.dims == 2 or anew or is_read_once:
             fixed = {"dims": before.dims, "image_size": before.shape[1:], "fit": before.fit}
             data = load_data(source, **{**fixed, **options})
@@ -141,8 +147,24 @@ class InitialWeights:
 
     def seen(self, data: Data) -> Digests | None:
         """What the run saw, and every run that it was fine-tuned from."""
-        digests = seen_by(self.run, data)
-        return digests and with_trained_groups(digests, data)
+        own = self._as_the_run_reads(data)
+        if (digests := seen_by(self.run, own, trains=True)) is None:
+            return None
+        if own is not data:
+            for name, split in data.splits.items():
+                digests = with_converted(digests, own.splits[name], split)
+        return with_trained_groups(digests, data)
+
+    def _as_the_run_reads(self, data: Data) -> Data:
+        """The run knows its cases only by what its own preprocessing made of them."""
+        kept = replace(self.run.preprocessing, background=data.preprocessing.background)
+        if self._source is None or kept == data.preprocessing:
+            return data
+        source, options = self._source
+        reading = {key: value for key, value in options.items() if key in ReadingOptions.names()}
+        with suppress(TorchcapsError), warnings.catch_warnings(action="ignore"):
+            return read_data(source, "none", preprocessing=kept, **reading)
+        return data  # What the run cannot read, it has not seen.
 
     def options(self, data: Data) -> dict[str, Any]:
         """The run's model options, but for those that have to be chosen anew."""

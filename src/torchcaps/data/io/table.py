@@ -28,7 +28,8 @@ INDEX_HEADING = re.compile(r"|id|index|idx|row|no|unnamed\d+")
 LABEL_HEADING = re.compile(r"(labels?|class(es)?|categor(y|ies)|targets?|tags?)(names?|ids?)?")
 _ID = "(ids?|uids?|no|nr|num|numbers?|names?|codes?|keys?|identifiers?|idx|index)"
 _PATIENT_HEADINGS = (  # the widest group first; a bare `person` may be a class
-    rf"(id)?(patient|subject|subj|participant)s?|.*(patient|subject|participant){_ID}|pid|mrn",
+    rf"(id)?patients?|.*(patient|subject|participant){_ID}|pid|mrn",
+    "(id)?(subject|subj|participant)s?",
     rf"(pat|pt|sub|subj|person|individual|speaker|writer|user|donor|animal|mouse){_ID}",
     rf"(case|study|lesion|slide|group){_ID}(?<!name)",
 )

@@ -8,12 +8,13 @@ import numpy as np
 from torchcaps.data import labels
 from torchcaps.data.io.finding import inputs_under, matching, warn_left_out
 from torchcaps.data.io.formats import dims_advice, is_input_file
-from torchcaps.data.listing import CONTAINER_WORDS, Listing, split_mentioned, split_named, suffix
+from torchcaps.data.listing import Listing, split_mentioned, split_named, suffix
 from torchcaps.data.manifest import Manifest, Manifests, StatedGroups, with_notes
 from torchcaps.data.request import Request
 from torchcaps.data.sources import folder_roles, idx, layouts, tables
 from torchcaps.data.sources.layouts import read_listing, read_splits, register_layout, warn_unused
 from torchcaps.data.sources.masks import Route, masks_among
+from torchcaps.data.sources.patients import inner_folders
 from torchcaps.errors import TorchcapsError
 from torchcaps.messages import format_list, warn
 
@@ -195,16 +196,9 @@ def _groups(
     if len(loose) == len(routes) or request.group_folders is False:
         return None, None
     if not request.group_folders:
-        names = np.array([_own_folder(route) for route in routes])
-        return names, StatedGroups("the folders inside the classes", says_patients=False)
+        return inner_folders(routes)
     if loose and not request.from_run:
         raise TorchcapsError(
             f"these {request.noun}s are in no group's folder: {format_list(loose)}"
         )
     return None if loose else np.array([labels.clean_name(route[1]) for route in routes]), None
-
-
-def _own_folder(route: Route) -> str:
-    """The first folder that does not merely wrap its class, as `cat/cat` and `cat/images` do."""
-    inner = (f for f in route[1:-1] if f != route[0] and f.casefold() not in CONTAINER_WORDS)
-    return labels.clean_name(next(inner, ""))

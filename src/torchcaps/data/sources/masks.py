@@ -27,7 +27,8 @@ def masks_among(routes: Sequence[Route], dims: int) -> set[Route]:
             if _MASK_WORD.fullmatch(_spaced(route[depth])) and route[:depth] in folders:
                 return True
         # In a patient's folder, as with MRI sequences, the mask has no twin.
-        is_of_a_case = (dims == 3 or len(route) > 2) and route[:-1] in folders
+        is_photograph = route[-1].lower().endswith((".jpg", ".jpeg"))  # JPEG would blur a mask
+        is_of_a_case = (dims == 3 or len(route) > 2) and route[:-1] in folders and not is_photograph
         return is_of_a_case and _MASK_WORD.search(_stem(route)) is not None
 
     return set(filter(is_mask, marked))

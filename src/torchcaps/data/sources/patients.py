@@ -1,11 +1,14 @@
 """The groups that data states unasked: which of them can be patients, and saying so."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from torchcaps.data.io.table import is_missing, simplified
-from torchcaps.data.manifest import Manifest, Manifests, with_notes
+from torchcaps.data.labels import clean_name
+from torchcaps.data.listing import CONTAINER_WORDS
+from torchcaps.data.manifest import Manifest, Manifests, StatedGroups, with_notes
 from torchcaps.data.request import Request
 from torchcaps.messages import format_list
 
@@ -21,13 +24,15 @@ def settle_groups(found: Manifests, request: Request) -> Manifests:
     origin = " and ".join(dict.fromkeys(source.origin for source in sources))
     written = {split: _written(each) for split, each in stated.items()}
     names = list(dict.fromkeys(name for each in written.values() for name in each if name))
-    patients = {name.casefold(): name for name in reversed(names) if not _is_placeholder(name)}
+    patients = {name.casefold(): name for name in reversed(names) if not is_placeholder(name)}
     if any(source.says_patients for source in sources):
         are_patients = len(patients) > 1
     else:  # such as left and right in every class, or one folder around each class
         are_patients = len(patients) > 2 and _divide_a_class(stated)
     if request.groups is False or not are_patients:
-        plain = found | {split: replace(each, groups=None) for split, each in stated.items()}
+        plain = found | {
+            split: replace(each, groups=None, hints=each.groups) for split, each in stated.items()
+        }
         note = f"No groups are made of {origin}, since {format_list(names)} cannot be the patients."
         return plain if request.groups is False or not names else with_notes(plain, note)
     grouped = dict(found)
@@ -37,12 +42,24 @@ def settle_groups(found: Manifests, request: Request) -> Manifests:
     return with_notes(grouped, f"Groups are taken from {origin}; --no-groups turns that off.")
 
 
+def inner_folders(routes: Sequence[Sequence[str]]) -> tuple[np.ndarray, StatedGroups]:
+    """Of paths from a class's folder on, the outermost level with enough names to be patients."""
+    inner = [  # `cat/cat` and `cat/images` merely wrap their class
+        [clean_name(f) for f in way[1:-1] if f != way[0] and f.casefold() not in CONTAINER_WORDS]
+        for way in routes
+    ]
+    depths = range(max(1, *map(len, inner)))
+    levels = [[each[min(d, len(each) - 1)] if each else "" for each in inner] for d in depths]
+    names = next((level for level in levels if len({*level} - {""}) > 2), levels[0])
+    return np.array(names), StatedGroups("the folders inside the classes", says_patients=False)
+
+
 def _written(manifest: Manifest) -> list[str]:
     assert manifest.groups is not None
     return list(manifest.groups.tolist())
 
 
-def _is_placeholder(name: str) -> bool:
+def is_placeholder(name: str) -> bool:
     return is_missing(name) or simplified(name) in _PLACEHOLDERS
 
 

@@ -12,6 +12,7 @@ from torchcaps.data.io.table import Row, simplified
 from torchcaps.data.listing import split_mentioned
 from torchcaps.data.manifest import Manifest, StatedGroups
 from torchcaps.data.request import Request
+from torchcaps.data.sources.patients import inner_folders
 from torchcaps.data.sources.tables.cells import mark, read_labels, whole
 from torchcaps.data.sources.tables.locating import Locator
 from torchcaps.data.sources.tables.sheet import Sheet
@@ -32,7 +33,22 @@ def file_column(sheet: Sheet) -> int | None:
     columns, rows = range(min(sheet.width, 1000)), sheet.sample[:20]
     ending = [c for c in columns if 2 * sum(sheet.names_file(row[c]) for row in rows) >= len(rows)]
     found = [column for column in ending if column in named] or ending
-    return next(iter(found or [c for c in named if headings[c] != "id"] or named), None)
+    found = found or [c for c in named if headings[c] != "id"] or named
+    if not found and sheet.request.dims == 3:  # a patient's folder of slices
+        found = [
+            c for c in sheet.patient_columns if any(map(Locator(sheet).knows, sheet.values(c)))
+        ]
+    return next(iter(found), None)
+
+
+def _from_class(paths: list[Path], found: labels.Labels) -> list[tuple[str, ...]]:
+    """If the files lie as CLASS/FOLDER/file, those steps of each."""
+    routes = [path.parts[-3:] for path in paths]
+    if found.several or len(found.values) != len(routes):
+        return []
+    pairs = {(route[0], int(label)) for route, label in zip(routes, found.values, strict=True)}
+    are_classes = 1 < len(pairs) == len(dict(pairs)) == len(found.names)
+    return routes if are_classes else []
 
 
 class FileList:
@@ -105,6 +121,8 @@ class FileList:
         elif any(folders := [_PATIENT_FOLDER.search(written[case[0]]) for case in cases]):
             groups = np.array([folder[0] if folder else "" for folder in folders])
             stated = StatedGroups("the patients' folders", says_patients=True)
+        elif request.group_folders is not False and (routes := _from_class(list(listed), found)):
+            groups, stated = inner_folders(routes)
         return Manifest(
             title=title,
             inputs=list(listed),

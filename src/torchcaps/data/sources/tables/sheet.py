@@ -15,6 +15,7 @@ from torchcaps.data.io.table import Row, as_numbers, is_missing, simplified, use
 from torchcaps.data.listing import split_mentioned, split_named
 from torchcaps.data.manifest import StatedGroups
 from torchcaps.data.request import Request
+from torchcaps.data.sources.patients import is_placeholder
 from torchcaps.data.sources.tables.cells import mark, read_groups
 from torchcaps.errors import TorchcapsError
 
@@ -116,7 +117,13 @@ class Sheet(table.Table):
         with suppress(TorchcapsError):
             if found and self.request.label_column is not None:
                 taken += self.columns(str(self.request.label_column))
-        return next((column for column in found if column not in taken), None)
+        found = [column for column in found if column not in taken]
+        # One that names nobody in most rows gives way to the next.
+        filled = (c for c in found if 2 * self._placeholders(c) < len(self.sample))
+        return next(filled, next(iter(found), None))
+
+    def _placeholders(self, column: int) -> int:
+        return sum(is_placeholder(cells[column]) for cells in self.sample)
 
     def stated(self) -> StatedGroups | None:
         """The origin of the groups, unless there are none or the user named their column."""
