@@ -68,7 +68,7 @@ def test_training(name, data):
 def test_evaluation_and_prediction(data):
     model = on_device("capsule-head")
     with Accelerator(readable=True):
-        assert evaluate(model, data, progress=False)["count"] == 6
+        assert evaluate(model, data, split="all", progress=False)["count"] == 6
         assert len(predict(model, list(data.train.images(slice(2))), capsules=True)) == 2
 
 

@@ -165,6 +165,7 @@ def test_values_far_outside_those_of_training_are_neither_clipped_nor_refused():
 @pytest.mark.parametrize("kind", [np.uint8, np.float32])
 def test_bytes_and_fractions_are_not_taken_for_each_other(kind):
     X, y = bars()
+    X[0] //= 64  # One dark picture among them.
     whole, fractions = X.astype(kind), X / 255
     for first, then in [(fractions, whole), (fractions, whole * 0.99), (whole, fractions)]:
         fitted = quick(epochs=1).fit(first, y)

@@ -49,7 +49,8 @@ def test_each_place_gets_its_own_votes():
         (ops.squash, "gradient × input"),
         (lambda v: v.roll(1, 1), "gradient × input"),
         (lambda v: v * 0.99, "gradient × input"),
-        (lambda v: v.norm(dim=2), "gradient × input"),
+        (lambda v: v.norm(dim=2), "votes"),
+        (lambda v: 8 * v.norm(dim=2) - 1, "gradient × input"),
     ],
 )
 def test_votes_count_only_if_routing_is_the_last_step(after, method):

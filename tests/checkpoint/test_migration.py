@@ -54,7 +54,8 @@ def test_an_old_record_gets_the_keys_of_a_new_one_and_trains_as_it_did(run, new)
     assert old == stored(run) and old["format_version"] == 1
     assert keys(record) == keys(new)
     assert (record["format_version"], record["task"]) == (2, "classify")
-    assert parse(Recipe, record["training"]["recipe"]) == parse(Recipe, old["training"]["recipe"])
+    then = parse(Recipe, old["training"]["recipe"] | {"batch_norm": "running"})
+    assert parse(Recipe, record["training"]["recipe"]) == then
     assert upgraded_run(record) == record
 
 
@@ -117,4 +118,6 @@ def test_a_comparison_continues_into_format_2_without_training(tmp_path, monkeyp
     result = compare(out="comparison", **stored(LAST, "expected.json")["comparison"])
     assert [row["error"] for row in result["rows"]] == [None, None]
     before = stored(LAST / "comparison", "comparison.json")
-    assert stored("comparison", "comparison.json") == before | {"format_version": 2}
+    after = stored("comparison", "comparison.json")
+    assert after.pop("networks").keys() == before["rows"].keys()
+    assert after == before | {"format_version": 2}

@@ -13,9 +13,17 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
-from support.runs import RECIPE, Command, assert_same_weights, bars, save_bars
+from support.runs import RECIPE, TINY, Command, assert_same_weights, bars, save_bars
 
-from torchcaps import TorchcapsError, TorchcapsWarning, cli, load, register_model
+from torchcaps import (
+    TorchcapsError,
+    TorchcapsWarning,
+    cli,
+    load,
+    ops,
+    register_model,
+    register_routing,
+)
 from torchcaps.checkpoint import read_run
 from torchcaps.checkpoint.digests import read_digests
 from torchcaps.checkpoint.layout import read_tensors
@@ -24,6 +32,7 @@ from torchcaps.comparison.tables import cells
 from torchcaps.inference import evaluate
 from torchcaps.inference.cases import open_cases
 from torchcaps.inference.scoring import score
+from torchcaps.nn import RoutingAlgorithm
 from torchcaps.training.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcaps.TorchcapsWarning")
@@ -466,3 +475,51 @@ def test_names_stay_text(tmp_path):
     assert lines(tmp_path / "results.csv")[1]["model"] == f"'{name}"
     assert {case["label"] for case in lines(tmp_path / "cases.csv")} == {"'=a", "<b>"}
     assert f"'{name}" in lines(tmp_path / "cases.csv")[0]
+
+
+def test_a_new_row_does_not_stand_beside_one_with_earlier_defaults(tmp_path):
+    quick(["linear"], noise(), tmp_path)
+    forget_networks(tmp_path)
+    record = json.loads((path := tmp_path / "1-linear/seed-0/run.json").read_text())
+    record["training"]["recipe"]["batch_norm"] = "running"
+    path.write_text(json.dumps(record))
+    with pytest.raises(TorchcapsError, match="earlier release's defaults"):
+        quick(["linear", ("linear", {"bias": False})], noise(), tmp_path)
+    assert quick(["linear"], noise(), tmp_path)["rows"][0]["error"] is None
+
+
+@pytest.mark.parametrize("folds", [None, 3])
+def test_splits_that_divided_copies_are_not_continued(tmp_path, folds):
+    copies = tuple(np.repeat(each, 4, axis=0) for each in noise(15))
+    quick(["linear"], copies, tmp_path, folds=folds, groups=False)
+    for path in tmp_path.glob("*/seed-*/run.json"):  # As format 1 is read.
+        record = json.loads(path.read_text())
+        record["training"]["data"]["grouping"] = "named"
+        path.write_text(json.dumps(record))
+    with pytest.raises(TorchcapsError, match="copies that they also trained on"):
+        quick(["linear"], copies, tmp_path, folds=folds)
+    assert not quick(["linear"], copies, tmp_path, folds=folds, groups=False)["rows"][0]["error"]
+
+
+def test_an_edited_routing_in_a_built_in_network_is_trained_anew(tmp_path):
+    gain = [1.0]
+
+    @register_routing("mine")
+    class Mine(RoutingAlgorithm):
+        def forward(self, u, weight, **_):
+            votes = torch.einsum("bik,ijkd->bijd", u, weight)
+            return ops.squash(gain[0] * votes.sum(1)), None, torch.ones_like(votes[..., 0])
+
+    row, folders = ("capsnet", TINY["capsnet"] | {"routing": "mine"}), []
+    for gain[0] in 1.0, 1.0, 2.0:
+        [found] = quick([row], noise(), tmp_path, epochs=1)["rows"]
+        folders.append(Path(found["runs"][0]["path"]).parent.name)
+    assert folders == ["1-capsnet", "1-capsnet", "2-capsnet"]
+
+
+def test_a_frozen_encoder_that_every_build_shares_is_left_alone(tmp_path):
+    encoder = torch.nn.Sequential(torch.nn.BatchNorm2d(1), torch.nn.Flatten()).requires_grad_(False)
+    register_model("shared")(lambda _, J: torch.nn.Sequential(encoder, torch.nn.Linear(144, J)))
+    before = {name: tensor.clone() for name, tensor in encoder.state_dict().items()}
+    assert quick(["shared"], noise(), tmp_path)["rows"][0]["error"] is None
+    torch.testing.assert_close(dict(encoder.state_dict()), before, rtol=0, atol=0)

@@ -64,7 +64,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_later_runs_none(
 ):
     seen, real = [], Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda b, x: seen.append(len(x)) or real(b, x))
-    probes = 9  # For the loss, the features' width, whether they are frozen, and their shape.
+    probes = 10  # For the loss, the features' width, whether they are frozen, and their shape.
     for seed, images in enumerate([48, 0]):
         run = train(
             data=bars(), backbone=backbones / "vit", out=tmp_path / str(seed), seed=seed, **QUICK
@@ -148,7 +148,10 @@ def test_what_is_no_safe_image_encoder_is_refused(backbones, tmp_path):
 @pytest.mark.parametrize("routing", list_routings())
 def test_each_routing_trains_in_the_head(routing, tmp_path):
     options = {"routing": routing, "stem_channels": 4, "channels": 4, "primary_size": 8}
-    run = train("capsule-head", bars(), out=tmp_path, **QUICK | {"options": options, "epochs": 15})
+    epochs = 40 if routing == "em" else 15  # It needs more steps, whatever the seed.
+    run = train(
+        "capsule-head", bars(), out=tmp_path, **QUICK | {"options": options, "epochs": epochs}
+    )
     assert evaluate(run, {"test": bars(30, seed=1)})["accuracy"] > 0.9
 
 

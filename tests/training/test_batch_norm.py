@@ -38,7 +38,8 @@ def train_own(out, **settings):
     return load(out).network[0]
 
 
-def test_five_epochs_on_sixty_images_keep_what_they_learned(tmp_path):
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_five_epochs_on_sixty_images_keep_what_they_learned(recipe, tmp_path):
     def fruit(count, seed):
         random = np.random.default_rng(seed)
         labels, images = np.arange(count) % 2, random.integers(0, 30, (count, 16, 16, 3), np.uint8)
@@ -46,7 +47,9 @@ def test_five_epochs_on_sixty_images_keep_what_they_learned(tmp_path):
         return images, labels
 
     options = {"stem_channels": 4}
-    train("cnn", fruit(60, 0), out=tmp_path, epochs=5, options=options, progress=False)
+    train(
+        "cnn", fruit(60, 0), out=tmp_path, epochs=5, recipe=recipe, options=options, progress=False
+    )
     assert evaluate(tmp_path, fruit(40, 1), progress=False)["accuracy"] > 0.9
 
 
@@ -81,10 +84,16 @@ def test_a_frozen_part_keeps_its_statistics(rates, average, register, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "keeps"), [(bars(9), True), (bars(48), False), (bars(9, classes="ab"), False)]
+    ("data", "keeps"),
+    [
+        (bars(9), True),
+        (bars(48), False),
+        (bars(9, classes="ab"), False),
+        ((255 - bars(9)[0], bars(9)[1]), False),  # As from another scanner.
+    ],
 )
 def test_a_few_more_cases_of_the_same_classes_rescale_nothing(data, keeps, tmp_path):
-    first = load(train_tiny(tmp_path / "first"))
+    first = load(train_tiny(tmp_path / "first", epochs=15, learning_rate=0.02))
     second = load(
         train_tiny(tmp_path / "second", data=data, init=tmp_path / "first", settings=MEASURED)
     )
@@ -112,7 +121,7 @@ def test_resuming_measures_the_same(step, tmp_path):
 
 
 def test_the_papers_keep_their_running_means():
-    assert read_recipe("paper", "ar-capsnet", {}).resolve().batch_norm == "running"
+    assert read_recipe("paper", "ar-capsnet", {}).resolve().fitted(58_000).batch_norm == "running"
 
 
 @pytest.mark.parametrize("trains", [False, True])

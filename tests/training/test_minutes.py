@@ -29,7 +29,7 @@ def rates(monkeypatch):
 def test_the_schedule_and_the_fade_follow_the_clock(rates, tmp_path, monkeypatch):
     shifts = []
     monkeypatch.setattr(batches, "augment", lambda x, shift, **_: shifts.append(shift) or x)
-    settings = {"warmup": 0.25, "augmentation": {"shift": 4, "fade": 0.5}}
+    settings = {"warmup": 0.25, "augmentation": {"shift": 4, "fade": 0.5}, "batch_norm": "running"}
     run = train_tiny(tmp_path, learning_rate=0.006, settings=settings, **EIGHT_SECONDS)
     assert rates == pytest.approx([0, 0, 0.003, 0.006, 0.005, 0.004, 0.003, 0.002, 0.001])
     assert shifts == [4, 4, 4, 4, 4, 4, 3, 2, 1]

@@ -1,5 +1,6 @@
 """Which cases each training of a comparison learns from, and which it is scored on."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -62,6 +63,34 @@ def make_design(
     """With folds, each seed draws its own. Otherwise all seeds are scored on the same cases."""
     loaded = _as_before(source, options, folder)
     check_trainable(loaded)
+    design = _design(loaded, source, options, seeds, folds)
+    if loaded.grouping == "named" and options.get("groups") is not False:
+        _check_groups(design, source, options, folder)
+    return design
+
+
+def _check_groups(design: Design, source: Any, options: Mapping[str, Any], folder: Any) -> None:
+    """The splits of an earlier release kept only those groups together that an option named."""
+    keywords = {"preprocessing": design.data.preprocessing, **options}
+    with warnings.catch_warnings(action="ignore"):  # It has been read once already.
+        found = read_data(source, "found", **keywords)
+    leaks = [*map(len, found.splits.values())] != [*map(len, design.data.splits.values())]
+    pool = replace(found, test=None).for_evaluation()[0]
+    if not leaks and pool.groups is not None and (design.folds or found.test is None):
+        folds = design.folds or _PARTS
+        for seed in design.seeds if design.folds else design.seeds[:1]:
+            for rows in design.data.fold_indices(folds, seed=seed)[: design.folds or 1]:
+                leaks |= np.isin(pool.groups, pool.groups[rows]).sum() > len(rows)
+    if leaks:
+        raise TorchcapsError(
+            f"the runs in {folder} were scored on patients or copies that they also trained on, "
+            "which flatters them: choose another --out, or give --no-groups to go on as before"
+        )
+
+
+def _design(
+    loaded: Data, source: Any, options: Mapping[str, Any], seeds: list[int], folds: int | None
+) -> Design:
     parts = {each.name: getattr(loaded, each.name) for each in fields(Data)}
     whole = TracedData(**parts, origin=source, options=options)
     if folds is not None:

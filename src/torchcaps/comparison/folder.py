@@ -66,8 +66,29 @@ def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcom
                 f"options are not those of {design.data.source} now. Choose another --out"
             )
     places = [_place(folder, record, outcome) for outcome in outcomes]
+    _check_alike(folder, record, outcomes, places)
     files.write_json(folder / RECORD, record)
     return places
+
+
+def _check_alike(
+    folder: Path, record: Mapping[str, Any], outcomes: Sequence[Outcome], places: Sequence[Path]
+) -> None:
+    """Runs that are yet to be trained must not have better defaults than those beside them."""
+    former = [each.row.name for each in outcomes if each.defaults]
+    for outcome, place in zip(outcomes, places, strict=True):
+        runs = [place / trial.name for trial in outcome.design.trials]
+        begun = [(run / layout.RECORD).exists() for run in runs]
+        if not all(begun) and identity.reads_pixels_otherwise(
+            runs[0], record["networks"][place.name]
+        ):
+            former.insert(0, outcome.row.name)
+        elif begun[0] or not former:
+            continue
+        raise TorchcapsError(
+            f"{former[0]} in {folder} was trained with an earlier release's defaults, so new runs "
+            f"of {outcome.row.name} cannot be compared with it: choose another --out"
+        )
 
 
 def _place(folder: Path, record: dict[str, Any], outcome: Outcome) -> Path:

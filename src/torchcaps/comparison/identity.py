@@ -23,8 +23,10 @@ from torchcaps.models.backbone import Backbone
 from torchcaps.models.base import probe_images
 from torchcaps.models.config import FORMER
 from torchcaps.models.registry import model_entry
+from torchcaps.nn import RoutingAlgorithm
 from torchcaps.settings import as_json, flattened
 from torchcaps.training.finetuning import weights_fingerprint
+from torchcaps.training.frozen import restoring_buffers
 from torchcaps.training.plan import Plan
 
 _ROUNDING = {"weights": 1e-5, "passes": 1e-3}  # What another processor may change, relatively.
@@ -37,7 +39,9 @@ def identify(make_plan: Callable[[], Plan]) -> dict[str, Any]:
     found = _settings(asdict(plan.recipe), vars(plan.model.config))
     backbones = (each for each in plan.model.modules() if isinstance(each, Backbone))
     found["backbone"] = [weights_fingerprint(each.state_dict()) for each in backbones]
-    if model_entry(plan.model.name).built_in:
+    routings = [each for each in plan.model.modules() if isinstance(each, RoutingAlgorithm)]
+    are_ours = (type(each).__module__.startswith("torchcaps.") for each in routings)
+    if model_entry(plan.model.name).built_in and all(are_ours):
         return found
     # A user's code may change under its name. What differs between two builds shows nothing.
     one, other = _behaviour(plan.model), _behaviour(make_plan().model)
@@ -60,6 +64,12 @@ def earlier_defaults(run: Path, model: str, now: Mapping[str, Any]) -> dict[str,
         for key, value in _differences(run, now).items()
         if key.startswith("recipe.") or key in options
     }
+
+
+def reads_pixels_otherwise(run: Path, now: Mapping[str, Any]) -> bool:
+    """Whether a backbone got another normalisation in that run than it would get now."""
+    normalisation = "options.backbone_description.image_"
+    return any(key.startswith(normalisation) for key in _differences(run, now))
 
 
 def change_since(run: Path, now: Mapping[str, Any], fresh: Classifier, trial: Trial) -> str | None:
@@ -112,10 +122,16 @@ def _behaviour(model: Classifier) -> dict[str, Any]:
     found |= {f"weights.{name}": _sketch(tensor) for name, tensor in weights.items()}
     images = probe_images(model)
     # A network that fails here fails again in its training, which reports it.
-    with suppress(Exception), fork_rng(images.device), torch.enable_grad():
+    with (
+        suppress(Exception),
+        restoring_buffers(model),
+        fork_rng(images.device),
+        torch.enable_grad(),
+    ):
         torch.default_generator.manual_seed(0)
         for weight in model.parameters():
-            if not weight.any():  # It would hide the layers before it.
+            # Zeros would hide the layers before them. Frozen ones may be shared with other builds.
+            if weight.requires_grad and not weight.any():
                 torch.nn.init.uniform_(weight, -0.1, 0.1)
         found["passes.evaluation"] = _sketch(score(model, images))
         labels = torch.arange(len(images)) % model.config.num_classes

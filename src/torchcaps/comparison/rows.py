@@ -15,7 +15,7 @@ from torchcaps.models.config import FROM_DATA
 from torchcaps.models.registry import model_entry
 from torchcaps.ops.backends import Backend
 from torchcaps.settings import as_json, as_table, flattened, merged, prefixed
-from torchcaps.training.plan import Plan, make_plan
+from torchcaps.training.plan import Plan, make_plan, with_room_for_every_class
 from torchcaps.training.recipe import LENGTHS, Recipe
 from torchcaps.training.recipe_files import RecipeSources, read_recipe
 from torchcaps.training.request import Request
@@ -142,6 +142,8 @@ def equal_settings(
         asked = [row.sources.resolve(data.preprocessing.dims) for row in rows]
         wanting = [each for each in asked if each.validation_from <= len(data.train or ())]
         largest = max(wanting or asked, key=lambda recipe: recipe.validation)
+        if data.grouping != "named" and "validation_limit" not in rows[0].sources.overrides:
+            largest = with_room_for_every_class(largest, data)
         equal = {key: getattr(largest, key) for key in _VALIDATION}
     fitted = [
         (row, row.given(equal).plan(trial, backend).recipe)

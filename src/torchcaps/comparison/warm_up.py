@@ -10,7 +10,7 @@ from torchcaps.inference.scoring import score
 from torchcaps.models import capsule_loss
 from torchcaps.training import TrainingOptions
 from torchcaps.training.batches import epoch_rows
-from torchcaps.training.frozen import has_frozen_features
+from torchcaps.training.frozen import has_frozen_features, restoring_buffers
 from torchcaps.training.plan import Plan
 
 
@@ -22,7 +22,7 @@ def warm_up(plan: Plan, options: TrainingOptions) -> None:
     rows = rows.tensor_split(math.ceil(len(rows) / plan.recipe.batch_size))[0]
     images, labels = plan.train.images(rows).to(device), plan.train.labels[rows].to(device)
     cached = plan.recipe.augmentation.is_off and has_frozen_features(model)
-    with fork_rng(device), without_tf32(precision), torch.enable_grad():
+    with restoring_buffers(model), fork_rng(device), without_tf32(precision), torch.enable_grad():
         with computing_in(precision, device):
             if cached:  # Encoding is slow, and is not timed.
                 images = model.forward_features(images[:1]).float().repeat_interleave(len(rows), 0)

@@ -70,6 +70,8 @@ def fit_scaling(inputs: np.ndarray, pixel_range: Range | None) -> Preprocessing:
 def peak_range(rows: np.ndarray) -> Range:
     """The highest values of the dimmest row that is not black, and of the brightest."""
     peaks = rows.max(axis=tuple(range(1, rows.ndim)))
+    if _are_whole(rows):  # However dark a picture of bytes is, it has no fractions.
+        return float(peaks.max()), float(peaks.max())
     return float(peaks[peaks > 0].min(initial=peaks.max())), float(peaks.max())
 
 

@@ -1,12 +1,14 @@
 """Taking a planned training through its epochs, from its inputs or from cached features."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from torchcaps.checkpoint import read_run
+from torchcaps.checkpoint import load, read_run
 from torchcaps.checkpoint.provenance import data_record
 from torchcaps.checkpoint.shipped import run_folder
 from torchcaps.devices import deterministic_convolutions
+from torchcaps.inference.scoring import score
 from torchcaps.messages import notice
 from torchcaps.models import Classifier
 from torchcaps.training.batch_norm import freeze_statistics
@@ -19,6 +21,8 @@ from torchcaps.training.frozen import has_frozen_features
 from torchcaps.training.learner import Learner
 from torchcaps.training.loop import Loop
 from torchcaps.training.plan import Plan
+
+_PROBED = 256
 
 
 @deterministic_convolutions()
@@ -33,6 +37,7 @@ def fit(
 ) -> None:
     data, recipe, processes = plan.data, plan.recipe, learner.processes
     if recipe.batch_norm == "measured" and _refines(training["init"], plan):
+        notice("Batch norm keeps its statistics, as they suit these few cases.")
         freeze_statistics(learner.model)
     if has_frozen_features(plan.model):
         learner.from_features = recipe.augmentation.is_off and not plan.train.is_generated
@@ -55,13 +60,21 @@ def fit(
 
 
 def _refines(init: str | None, plan: Plan) -> bool:
-    """Whether a run is fine-tuned on its own classes, with far fewer cases than it has seen.
+    """Whether a run is fine-tuned on far fewer cases than it has seen, which it mostly gets right.
 
     Batch norm would take their mean and spread for the usual ones, and so rescale every input.
+    Cases that it gets wrong, as from another scanner, need just that.
     """
     if init is None:
         return False
     run = read_run(run_folder(init))
-    record = data_record(run)
+    record, task = data_record(run), plan.data.task
     fewer = record is not None and 2 * len(plan.train) < record.train
-    return fewer and set(run.class_names) == set(plan.data.class_names)
+    if not fewer or run.class_names != tuple(plan.data.class_names):
+        return False
+    probe = plan.train.subset(slice(None, None, math.ceil(len(plan.train) / _PROBED)))
+    right = task.correct(score(load(run), probe), probe.labels)
+    cases, classes = task.pairs(probe.labels)
+    recalls = [right[cases[classes == each]].float().mean().item() for each in classes.unique()]
+    chance = 1 / len(run.class_names)
+    return sum(recalls) > len(recalls) * (1 + chance) / 2

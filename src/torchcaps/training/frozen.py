@@ -38,7 +38,7 @@ def has_frozen_features(model: Classifier) -> bool:
             model.train()  # `evaluating` puts the modes back.
             for layer in idle:  # Such as the batch norms of a frozen part.
                 layer.training = False
-            with _restoring_buffers(model):
+            with restoring_buffers(model):
                 obstacle = _obstacle(model, images, alone) if agrees else _NOT_THE_HALVES
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             # A user's methods of these names may have another purpose.
@@ -104,7 +104,8 @@ def _without_trainable_weights(model: Classifier) -> Iterator[None]:
 
 
 @contextmanager
-def _restoring_buffers(model: Classifier) -> Iterator[None]:
+def restoring_buffers(model: Classifier) -> Iterator[None]:
+    """For a trial pass in training mode, which would move batch norm's statistics."""
     held = {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:
         yield

@@ -56,7 +56,7 @@ def make_plan(
     if len(loaded.train or ()) < recipe.validation_from:
         recipe = replace(recipe, validation=0.0)
     if previous is None and "validation_limit" not in request.recipe.overrides:
-        recipe = _with_room_for_every_class(recipe, loaded)
+        recipe = with_room_for_every_class(recipe, loaded)
     earlier, known = initial.seen(loaded) if initial else None, data_record(previous)
     if earlier and (known is None or known.avoids_seen):
         data = with_new_validation(loaded, earlier, recipe, seed)
@@ -86,7 +86,7 @@ def make_plan(
     return plan
 
 
-def _with_room_for_every_class(recipe: Recipe, data: Data) -> Recipe:
+def with_room_for_every_class(recipe: Recipe, data: Data) -> Recipe:
     """With groups, the limit becomes an aim: a few large ones would fill it with few classes."""
     train, limit = data.train, recipe.validation_limit
     if train is None or train.groups is None or limit is None or len(train) <= limit:

@@ -9,6 +9,7 @@ from torchcaps import settings
 from torchcaps.settings import Count, CountOrZero, Share, ShareBelowOne
 
 LENGTHS = ("epochs", "minutes")
+_STEPS_TO_SETTLE = 2000  # By then, running means with a momentum of 0.01 have lost their start.
 _SMALLEST_BATCH = 16
 # Far above any use, and low enough for their products to fit in float32.
 Amount = Annotated[settings.Amount, ("at_most", 10**9)]
@@ -92,7 +93,7 @@ class Recipe:
     weight_decay: Amount = 0.0
     clip_norm: Amount = 0.0
     average: ShareBelowOne = 0.0
-    batch_norm: Literal["measured", "running", "frozen"] = "running"
+    batch_norm: Literal["measured", "measured-if-short", "running", "frozen"] = "measured"
 
     schedule: Literal["constant", "one-cycle", "cosine", "exponential", "inverse-time"] = "constant"
     warmup: ShareBelowOne = 0.0
@@ -128,7 +129,11 @@ class Recipe:
         while batch // 2 >= _SMALLEST_BATCH and epochs * math.ceil(count / batch) < self.min_steps:
             batch //= 2
         rate = self.learning_rate * (math.sqrt(batch / self.batch_size) if self.scale_rate else 1)
-        return replace(self, epochs=epochs, batch_size=batch, learning_rate=rate)
+        fitted = replace(self, epochs=epochs, batch_size=batch, learning_rate=rate)
+        if self.batch_norm == "measured-if-short":
+            is_short = epochs * math.ceil(count / batch) < _STEPS_TO_SETTLE
+            return replace(fitted, batch_norm="measured" if is_short else "running")
+        return fitted
 
 
 def switched_off(table: Mapping[str, Any], *, by_user: bool) -> dict[str, Any]:
