@@ -135,3 +135,13 @@ def test_bad_classes_are_refused():
     for classes in ([3], [0, 1], [-1]):
         with pytest.raises((TorchcapsError, ValueError), match="classes"):
             evidence(tiny("capsnet"), noise(1), torch.tensor(classes))
+
+
+def test_a_users_network_may_name_its_evidence_layer():
+    def build(shape, classes):
+        layers = torch.nn.Conv2d(1, 2, 4, 4), torch.nn.Flatten(), torch.nn.Linear(32, classes)
+        network = torch.nn.Sequential(*layers)
+        network.evidence_layer = "0"
+        return network
+
+    assert evidence(own(build), noise(2)).shape == (2, 4, 4)

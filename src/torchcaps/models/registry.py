@@ -58,7 +58,7 @@ def register_model(
 
     As in timm, `forward` may be `forward_head(forward_features(images))`; `train` then caches
     features that are frozen, and fits a `Familiarity` that the module holds as `familiarity`. The
-    module may also define `layer_rates` and `head_layers`, as `Classifier` does.
+    module may also define `layer_rates`, `head_layers` and `evidence_layer`, as `Classifier` does.
 
     Args:
         name: Letters, digits, `-` and `_`.
