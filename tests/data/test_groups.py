@@ -87,6 +87,9 @@ def test_faulty_groups_are_named(tmp_path):
     np.savez(tmp_path / "a.npz", x=IMAGES, y=LABELS, groups=["cats", "dogs"])
     with pytest.warns(TorchcapsWarning, match="without groups"):
         assert load_data(tmp_path / "a.npz").train.groups is None
+    np.savez(tmp_path / "a.npz", x=IMAGES, y=LABELS, groups=np.arange(len(IMAGES)) / 4)
+    with pytest.raises(TorchcapsError, match="--no-groups"):
+        load_data(tmp_path / "a.npz")
 
 
 def test_a_group_in_two_of_the_sources_splits_leaves_the_training_side():

@@ -118,3 +118,15 @@ def test_an_estimators_array_is_not_copied(shape, own_cache):
     data = load_data((inputs, np.arange(500) % 2), preprocessing=settings, channels_last=False)
     assert torch.equal(data.train.images([7])[0], settings(inputs[7]))
     assert not (own_cache / "converted").exists()
+
+
+def test_beyond_its_bound_the_cache_drops_what_other_processes_left(
+    tmp_path, own_cache, monkeypatch
+):
+    monkeypatch.setenv("TORCHCAPS_CACHE_MB", "0")
+    (own_cache / "converted").mkdir(parents=True)
+    (stale := own_cache / "converted/a-b.float32").write_bytes(bytes(9))
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        load_data(write_idx(tmp_path / name, IMAGES, np.arange(6)))
+    assert not stale.exists() and len(cached(own_cache)) == 2

@@ -174,7 +174,7 @@ def test_the_cache_follows_the_config_and_not_the_folders_name(cache, tmp_path):
 
 
 def test_the_cache_drops_what_is_oldest_to_keep_its_bound(cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHCAPS_FEATURE_CACHE_MB", "1")
+    monkeypatch.setenv("TORCHCAPS_CACHE_MB", "1")
     cache.mkdir(parents=True)
     for time, name in enumerate(["older.sqlite", "newer.sqlite"]):
         (cache / name).write_bytes(bytes(600_000))

@@ -19,7 +19,7 @@ from torchcaps.data.manifest import Manifest, Stack
 from torchcaps.data.preprocessing import Preprocessing
 from torchcaps.data.request import Request
 from torchcaps.data.sample import Sample
-from torchcaps.data.spool import Spool, cache_folder, memory_limit, writing_cache
+from torchcaps.data.spool import Spool, cache_folder, mark_used, memory_limit, prune, writing_cache
 from torchcaps.data.transforms.intensity import as_unit
 from torchcaps.data_options import ReadingOptions
 from torchcaps.errors import TorchcapsError
@@ -28,6 +28,7 @@ from torchcaps.messages import notice, reading
 from torchcaps.progress import ProgressBar
 
 _CACHE_VERSION = 5  # raise it whenever the same files would be converted differently
+_in_use: set[Path] = set()  # by this process, so that no split of a large set evicts another
 _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -119,6 +120,7 @@ class Store:
             if size > (free := shutil.disk_usage(folder).free):
                 raise OSError(f"{title} needs {size / 1e9:.1f} GB and {free / 1e9:.1f} GB is free")
             spool = self._written(dtype, path)
+            prune([*folder.glob(f"*.{_BYTES}"), *folder.glob(f"*.{_FLOATS}")], keep=_in_use)
         notice("%s is read from a cache of %.0f MB in %s.", title, size / 1e6, folder)
         return spool
 
@@ -135,7 +137,12 @@ class Store:
                 file.write(json.dumps(self.patients).encode())
             if self._cache_path() != path:
                 raise TorchcapsError(f"{self.manifest.title} changed while it was being read")
-        return Spool(final.open("rb")).declare(len(self.manifest), self.settings.shape, dtype)
+        return self._opened(final, dtype)
+
+    def _opened(self, file: Path, dtype: np.dtype) -> Spool:
+        mark_used(file)
+        _in_use.add(file)
+        return Spool(file.open("rb")).declare(len(self.manifest), self.settings.shape, dtype)
 
     def _open_cached(self, path: Path) -> Spool | None:
         for dtype in (_BYTES, _FLOATS):
@@ -143,8 +150,7 @@ class Store:
             with suppress(OSError, ValueError), file.open("rb") as stored:
                 if file.stat().st_size >= stored.seek(self._size(dtype)):
                     self.patients[:] = json.loads(stored.read() or "[]")
-                    count, shape = len(self.manifest), self.settings.shape
-                    return Spool(file.open("rb")).declare(count, shape, dtype)
+                    return self._opened(file, dtype)
         return None
 
     def _cache_path(self) -> Path:

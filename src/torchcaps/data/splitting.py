@@ -60,12 +60,12 @@ def hold_out_groups(
         chosen = np.unique(codes[_assign(strata, codes, slices, seed) < wanted])
     else:
         chosen = codes[:0]
-    members = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
+    by_group, ends = np.argsort(codes), np.cumsum([0, *np.bincount(codes).tolist()])
     left, room = task.class_counts(labels), len(labels) if limit is None else limit
 
     def take(code: int) -> bool:
         nonlocal left, room
-        rows = members[code]
+        rows = by_group[ends[code] : ends[code + 1]]
         if len(rows) > room or taken[rows[0]]:
             return False
         counts = task.class_counts(labels[rows], len(left))
@@ -81,10 +81,10 @@ def hold_out_groups(
             if left[index] == sizes[index]:
                 any(map(take, dict.fromkeys(owners[classes == index].tolist())))
     for code in chosen:
-        if not every_class or taken.sum() < count:
+        if room and (not every_class or np.count_nonzero(taken) < count):
             take(code)
     if not taken.any():  # none of the chosen groups can be spared, so any other one will do
-        any(map(take, range(len(members))))
+        any(map(take, range(len(ends) - 1)))
     return taken
 
 

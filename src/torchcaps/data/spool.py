@@ -7,7 +7,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
@@ -18,7 +18,7 @@ import pooch
 from torchcaps.errors import TorchcapsError
 
 _DEFAULT_MEMORY_MB = 256
-_DEFAULT_FEATURES_MB = 10_240
+_DEFAULT_CACHE_MB = 10_240
 
 
 def cache_folder() -> Path:
@@ -31,9 +31,9 @@ def memory_limit() -> float:
     return _megabytes("TORCHCAPS_DATA_MEMORY_MB", _DEFAULT_MEMORY_MB)
 
 
-def feature_cache_limit() -> float:
-    """The most bytes of features that are kept between trainings."""
-    return _megabytes("TORCHCAPS_FEATURE_CACHE_MB", _DEFAULT_FEATURES_MB)
+def cache_limit() -> float:
+    """The most bytes of features, and of converted sets, that are kept between trainings."""
+    return _megabytes("TORCHCAPS_CACHE_MB", _DEFAULT_CACHE_MB)
 
 
 def _megabytes(variable: str, default: int) -> int:
@@ -43,17 +43,20 @@ def _megabytes(variable: str, default: int) -> int:
     return int(setting) * 2**20
 
 
-def prune(folder: Path, limit: float, *, keep: Path) -> None:
-    """Marks one file as used, and deletes the least recently used of its kind beyond the limit."""
+def mark_used(path: Path) -> None:
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(path)
+
+
+def prune(files: Iterable[Path], keep: Container[Path]) -> None:
+    """Deletes the least recently used files beyond the limit."""
     found = {}
-    with suppress(OSError):  # Other processes prune too, and the cache may be read-only.
-        os.utime(keep)
-    for path in folder.glob(f"*{keep.suffix}"):
-        with suppress(OSError):
+    for path in files:
+        with suppress(OSError):  # Other processes prune too.
             found[path] = path.stat()
-    excess = sum(status.st_size for status in found.values()) - limit
-    for path in sorted(found.keys() - {keep}, key=lambda path: found[path].st_mtime):
-        if excess > 0:
+    excess = sum(status.st_size for status in found.values()) - cache_limit()
+    for path in sorted(found, key=lambda path: found[path].st_mtime):
+        if excess > 0 and path not in keep:
             with suppress(OSError):
                 path.unlink()
                 excess -= found[path].st_size

@@ -13,7 +13,7 @@ import torch
 
 import torchcaps
 from torchcaps.data import Data, Split
-from torchcaps.data.spool import Spool, feature_cache_limit, prune, writing_cache
+from torchcaps.data.spool import Spool, cache_limit, mark_used, prune, writing_cache
 from torchcaps.errors import TorchcapsError
 from torchcaps.inference.precision import computing_in
 from torchcaps.inference.scoring import capped_batch_size
@@ -69,7 +69,8 @@ def features_of(split: Split, model: Classifier, precision: str, *, progress: bo
             raise TorchcapsError(
                 f"cannot use the cache {path}: {error}. Delete it, or set TORCHCAPS_CACHE."
             ) from error
-        prune(folder, feature_cache_limit(), keep=path)
+        mark_used(path)
+        prune(folder.glob("*.sqlite"), keep=[path])
     return split.with_inputs(shape, features.__getitem__)
 
 
@@ -82,7 +83,7 @@ def _gathered(
     verify: bool,
 ) -> Spool:
     features = Spool()
-    capacity = int(feature_cache_limit() / (4 * math.prod(shape) + _PAGE))
+    capacity = int(cache_limit() / (4 * math.prod(shape) + _PAGE))
     with closing(sqlite3.connect(path, timeout=600)) as cache:
         cache.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
         for number, (images, _) in enumerate(batches):

@@ -141,7 +141,7 @@ def _manifest(
         try:
             group_names = labels.group_names(groups.whole(), len(stack), groups)
         except TorchcapsError as error:
-            if stated and groups.shape() == (len(stack),) and request.groups is not False:
+            if groups.shape() == (len(stack),) and request.groups is not False:
                 raise TorchcapsError(f"{error}; mend it, or give --no-groups") from None
             # An array of this name may mean something else.
             warn(f"the {request.noun}s are read without groups: {error}")
