@@ -488,6 +488,19 @@ def test_a_new_row_does_not_stand_beside_one_with_earlier_defaults(tmp_path):
     assert quick(["linear"], noise(), tmp_path)["rows"][0]["error"] is None
 
 
+def test_a_row_whose_turn_had_not_come_takes_the_earlier_defaults(tmp_path):
+    rows = ["linear", ("linear", {"bias": False})]
+    quick(rows, noise(), tmp_path)
+    forget_networks(tmp_path)
+    shutil.rmtree(tmp_path / "2-linear")
+    record = json.loads((path := tmp_path / "1-linear/seed-0/run.json").read_text())
+    record["training"]["recipe"]["batch_norm"] = "running"
+    path.write_text(json.dumps(record))
+    for _ in range(2):
+        [run] = quick(rows, noise(), tmp_path)["rows"][1]["runs"]
+        assert read_run(run["path"]).training["recipe"]["batch_norm"] == "running"
+
+
 @pytest.mark.parametrize("folds", [None, 3])
 def test_splits_that_divided_copies_are_not_continued(tmp_path, folds):
     copies = tuple(np.repeat(each, 4, axis=0) for each in noise(15))

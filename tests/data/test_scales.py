@@ -53,7 +53,7 @@ def test_each_dicom_file_is_scaled_by_its_own_bits_window_and_sense(tmp_path):
 
 @pytest.mark.parametrize(
     ("modality", "levels", "expected"),
-    [("PT", (500, 4095), (500 / 4095, 1)), ("CT", (300, 1500), (1324 / 4095, 2524 / 4095))],
+    [("PT", (500, 4095), (500 / 4095, 1)), ("CT", (300, 1500), (300 / 4095, 1500 / 4095))],
 )
 def test_ct_and_pet_pictures_share_a_scale_despite_windows(modality, levels, expected, tmp_path):
     for index, level in enumerate(levels):
@@ -240,3 +240,12 @@ def test_deep_colour_keeps_every_bit(kind, white, tmp_path):
     for index in range(2):
         place(tmp_path, index, ".jp2" if kind == "jp2" else ".ppm").write_bytes(content[kind])
     assert inputs(load_data(tmp_path))[0] == pytest.approx(DEEP[:3] / 4095)
+
+
+def test_a_binary_image_is_never_taken_for_a_black_one():
+    binary, labels = np.eye(4, dtype=np.uint8)[None].repeat(2, axis=0), [0, 1]
+    of_booleans = load_data((binary.astype(bool), labels)).preprocessing
+    assert load_data((binary, labels), preprocessing=of_booleans).train.images([0]).max() == 1
+    of_floats = load_data((binary.astype(float), labels)).preprocessing
+    with pytest.raises(TorchcapsError, match="binary or nearly black"):
+        load_data((binary, labels), preprocessing=of_floats)

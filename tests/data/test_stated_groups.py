@@ -81,6 +81,12 @@ def test_stated_patients_are_used_and_announced(tmp_path, write):
     assert (label_names(plain), plain.train.groups) == (LABELS, None)
 
 
+@pytest.mark.parametrize("inner", ["2019 2020 2021", "day/cam1 day/cam2 day/cam3"])
+def test_years_and_cameras_are_no_patients(tmp_path, inner):
+    folders = [f"{label}/{name}" for label, name in zip(LABELS, inner.split() * 4, strict=True)]
+    assert load_data(write_class_folders(tmp_path, IMAGES, folders)).train.groups is None
+
+
 def test_a_subject_is_no_sample(tmp_path):
     samples = {name: list(map(str, range(n, n + 12))) for n, name in enumerate("uvwpqr")}
     data = load_data(table(tmp_path, subject=PATIENTS, **samples, label=LABELS), dims=1)

@@ -208,6 +208,14 @@ def test_a_known_patient_is_left_out_however_few_the_other_data_has(tmp_path):
     assert evaluate(run, write("later", ["/p0", "/p9"] * 3, 1))["count"] == 3
 
 
+def test_as_many_other_files_of_the_runs_folder_are_new(tmp_path):
+    images, labels = bars(12, classes="ab")
+    write_class_folders(data := tmp_path / "data", images[:6], labels[:6], ".png")
+    write_class_folders(data, images[6:], labels[6:], ".bmp")
+    run = train_tiny(tmp_path / "run", data=data, epochs=1, pattern="*.png")
+    assert evaluate(run, data, pattern="*.bmp")["count"] == 6
+
+
 def test_shipped_weights_know_their_training_digits():
     data = load_data("mnist-sample")
     parts = [next(split.batches(8)) for split in (data.train, data.test)]

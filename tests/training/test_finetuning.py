@@ -19,6 +19,8 @@ from torchcaps.training.learner import Learner
 USES = Path(__file__).parents[1] / "fixtures/format_1_uses"
 VALIDATED = {"validation": 0.25}
 
+pytestmark = pytest.mark.filterwarnings("ignore:training ended no better")
+
 
 def tune(init, data, out, **keywords):
     return train(data=data, init=init, out=out, epochs=1, progress=False, device="cpu", **keywords)

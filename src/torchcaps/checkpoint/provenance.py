@@ -80,10 +80,11 @@ class DataRecord:
         with reading(run.path / layout.RECORD):
             return sources.source_at(self.location), sources.source_at(self.location, run.path)
 
-    def is_same_set(self, run: Run, data: Data) -> bool:
+    def is_same_set(self, run: Run, data: Data, options: Mapping[str, Any]) -> bool:
         """Whether the data lies where the run's did, and has as many cases to train on."""
         count = len(data.train or ()) + len(data.validation or ())
         is_there = sources.resolved(data.source) in filter(None, self.places(run))
+        is_there = is_there and options.get("pattern") == self.reading_options().get("pattern")
         return is_there and self.fold is None and count == self.train + self.validation
 
     def as_divided(self, data: Data) -> Data:
@@ -138,11 +139,13 @@ def data_record(run: Run | None) -> DataRecord | None:
         return parse(DataRecord, run.training["data"], "training.data.")
 
 
-def seen_by(run: Run, data: Data, *, trains: bool = False) -> Digests | None:
+def seen_by(
+    run: Run, data: Data, options: Mapping[str, Any], *, trains: bool = False
+) -> Digests | None:
     """A run's digests. If it has none, they are made again from its seed, if this is its data."""
     digests, known = read_digests(run.path), data_record(run)
     is_read = trains or data.test is None  # Scoring a test split need not decode the others.
-    if digests and known and is_read and data.train and known.is_same_set(run, data):
+    if digests and known and is_read and data.train and known.is_same_set(run, data, options):
         # Its cases may have been saved anew, or be decoded otherwise than they were.
         content = data.train.identities.content
         return with_cases(digests, train=content[~np.isin(content, digests.get("validation", []))])

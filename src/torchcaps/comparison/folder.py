@@ -65,29 +65,32 @@ def register(folder: Path, request: Mapping[str, Any], outcomes: Sequence[Outcom
                 f"{folder} holds a comparison on other data: its images, labels, groups or data "
                 f"options are not those of {design.data.source} now. Choose another --out"
             )
+    listed = set(record["rows"])
     places = [_place(folder, record, outcome) for outcome in outcomes]
-    _check_alike(folder, record, outcomes, places)
+    _align(folder, record, listed, dict(zip(places, outcomes, strict=True)))
     files.write_json(folder / RECORD, record)
     return places
 
 
-def _check_alike(
-    folder: Path, record: Mapping[str, Any], outcomes: Sequence[Outcome], places: Sequence[Path]
+def _align(
+    folder: Path, record: Mapping[str, Any], listed: set[str], outcomes: Mapping[Path, Outcome]
 ) -> None:
     """Runs that are yet to be trained must not have better defaults than those beside them."""
-    former = [each.row.name for each in outcomes if each.defaults]
-    for outcome, place in zip(outcomes, places, strict=True):
+    former = next((each for each in outcomes.values() if each.defaults), None)
+    for place, outcome in outcomes.items():
         runs = [place / trial.name for trial in outcome.design.trials]
         begun = [(run / layout.RECORD).exists() for run in runs]
-        if not all(begun) and identity.reads_pixels_otherwise(
-            runs[0], record["networks"][place.name]
-        ):
-            former.insert(0, outcome.row.name)
-        elif begun[0] or not former:
+        network = record["networks"][place.name]
+        if not all(begun) and identity.reads_pixels_otherwise(runs[0], network):
+            former = outcome
+        elif begun[0] or former is None:
+            continue
+        elif place.name in listed:  # The comparison was interrupted before this row's turn.
+            outcome.defaults = {k: v for k, v in former.defaults.items() if "options." not in k}
             continue
         raise TorchcapsError(
-            f"{former[0]} in {folder} was trained with an earlier release's defaults, so new runs "
-            f"of {outcome.row.name} cannot be compared with it: choose another --out"
+            f"{former.row.name} in {folder} was trained with an earlier release's defaults, so new "
+            f"runs of {outcome.row.name} cannot be compared with it: choose another --out"
         )
 
 

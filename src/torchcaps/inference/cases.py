@@ -58,7 +58,7 @@ def open_cases(
     else:
         record = read_record(run)
         found = _find(record, source, given)
-        digests = seen_by(record, found.data)
+        digests = seen_by(record, found.data, found.options)
         if digests is None and record.training:
             caution("%s has no %s, so it cannot know which cases it saw.", run, layout.DIGESTS)
     return choose_cases(

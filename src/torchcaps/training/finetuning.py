@@ -93,7 +93,8 @@ class InitialWeights:
     def __init__(self, run: Run) -> None:
         self.run = run
         model = load(run.path)
-        self._source: tuple[Any, Mapping[str, Any]] | None = None
+        self._source: Any = None  # Of the new data, if that can be read again.
+        self._options: Mapping[str, Any] = {}
         self._config, self._weights = model.config, model.state_dict()
 
     def fingerprint(self) -> str:
@@ -112,7 +113,7 @@ class InitialWeights:
                 "leave out image_size"
             )
         is_read_once = isinstance(source, Data | Iterator)
-        self._source = None if is_read_once else (source, options)
+        self._source, self._options = None if is_read_once else source, options
         if before.dims == 2 or anew or is_read_once:
             fixed = {"dims": before.dims, "image_size": before.shape[1:], "fit": before.fit}
             data = load_data(source, **{**fixed, **options})
@@ -148,7 +149,7 @@ class InitialWeights:
     def seen(self, data: Data) -> Digests | None:
         """What the run saw, and every run that it was fine-tuned from."""
         own = self._as_the_run_reads(data)
-        if (digests := seen_by(self.run, own, trains=True)) is None:
+        if (digests := seen_by(self.run, own, self._options, trains=True)) is None:
             return None
         if own is not data:
             for name, split in data.splits.items():
@@ -160,10 +161,11 @@ class InitialWeights:
         kept = replace(self.run.preprocessing, background=data.preprocessing.background)
         if self._source is None or kept == data.preprocessing:
             return data
-        source, options = self._source
-        reading = {key: value for key, value in options.items() if key in ReadingOptions.names()}
+        reading = {
+            key: value for key, value in self._options.items() if key in ReadingOptions.names()
+        }
         with suppress(TorchcapsError), warnings.catch_warnings(action="ignore"):
-            return read_data(source, "none", preprocessing=kept, **reading)
+            return read_data(self._source, "none", preprocessing=kept, **reading)
         return data  # What the run cannot read, it has not seen.
 
     def options(self, data: Data) -> dict[str, Any]:

@@ -7,8 +7,6 @@ import numpy as np
 
 from torchcaps.data.sample import BYTE, Range
 
-_CT: Range = (-1024.0, 3071.0)  # the 12 bits that scanners fill, however many they store
-
 
 @dataclass(frozen=True)
 class Frame:
@@ -72,14 +70,14 @@ class Frame:
     def window(self) -> Range | None:
         """Black and white among the `values`: the first window, or else all that the bits hold.
 
-        CT and PET are measurements, so one scale serves all their files; PET's is left open.
+        CT and PET are measurements, so they leave it to the one scale of their set.
         """
         kind, modality = self.dataset.PhotometricInterpretation, self.dataset.get("Modality")
         (slope, intercept), full = self.rescaling, self.full_range
         is_grey = kind.startswith("MONOCHROME")
         is_screenshot = (slope, intercept, full) == (1, 0, BYTE)
         if modality in ("CT", "PT") and is_grey and not is_screenshot:
-            return _CT if modality == "CT" else None
+            return None
         centre = self._numbers("FrameVOILUTSequence", "WindowCenter")
         width = self._numbers("FrameVOILUTSequence", "WindowWidth")
         if is_grey and centre and width and width[0] > 0:

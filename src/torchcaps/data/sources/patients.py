@@ -1,5 +1,6 @@
 """The groups that data states unasked: which of them can be patients, and saying so."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from torchcaps.data.manifest import Manifest, Manifests, StatedGroups, with_note
 from torchcaps.data.request import Request
 from torchcaps.messages import format_list
 
+PATIENT_FOLDER = re.compile(r"\b(patient|subject|sub)[-_ ]?[0-9]+(?=[/\\])", re.IGNORECASE)
+_YEAR = re.compile("(19[5-9]|20[0-4])[0-9]")
 _PLACEHOLDERS = ("anonymous", "anonymized", "anonymised", "anon", "unknown", "")
 
 
@@ -29,6 +32,7 @@ def settle_groups(found: Manifests, request: Request) -> Manifests:
         are_patients = len(patients) > 1
     else:  # such as left and right in every class, or one folder around each class
         are_patients = len(patients) > 2 and _divide_a_class(stated)
+        are_patients = are_patients and not all(map(_YEAR.fullmatch, patients))
     if request.groups is False or not are_patients:
         plain = found | {
             split: replace(each, groups=None, hints=each.groups) for split, each in stated.items()
@@ -50,8 +54,19 @@ def inner_folders(routes: Sequence[Sequence[str]]) -> tuple[np.ndarray, StatedGr
     ]
     depths = range(max(1, *map(len, inner)))
     levels = [[each[min(d, len(each) - 1)] if each else "" for each in inner] for d in depths]
-    names = next((level for level in levels if len({*level} - {""}) > 2), levels[0])
+    classes = [way[0] for way in routes]
+    likely = (each for d, each in enumerate(levels) if _may_be_patients(each, classes, d > 0))
+    names = next(likely, levels[0])
     return np.array(names), StatedGroups("the folders inside the classes", says_patients=False)
+
+
+def _may_be_patients(names: Sequence[str], classes: Sequence[str], is_deep: bool) -> bool:
+    """Deep folders that every class has alike are cameras or views, unless they say otherwise."""
+    found = set(names) - {""}
+    in_every_class = len({*zip(names, classes, strict=True)}) == len(found) * len(set(classes))
+    says_so = all(PATIENT_FOLDER.match(f"{name}/") for name in found)
+    is_setting = is_deep and in_every_class and not says_so
+    return len(found) > 2 and not is_setting and not all(map(_YEAR.fullmatch, found))
 
 
 def _written(manifest: Manifest) -> list[str]:

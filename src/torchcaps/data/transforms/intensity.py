@@ -117,6 +117,13 @@ class ScaleImage:
     def scale_of(self, pixels: np.ndarray, name: str) -> Range:
         """That of values which state none."""
         scales = self._scales(pixels.dtype)
+        if self._may_be_binary(pixels[None], scales):
+            if self.pixel_type == "float":
+                raise TorchcapsError(
+                    f"{name} holds only the integers 0 and 1, so it is binary or nearly black, and "
+                    "training had floats in 0..1; give it as such floats too"
+                )
+            return UNIT
         if scales[0] == BYTE and pixels.dtype == np.uint8:
             return BYTE
         seen = low, high = extremes(pixels, name)
@@ -135,6 +142,8 @@ class ScaleImage:
                 if self._holds(scale, bulk, pixels.dtype):
                     return scale
         trained = "{:g} to {:g}".format(*self.pixel_range)
+        if self._stands_in(scales[0], scales):
+            trained += " in another type, which for this one means {:g} to {:g}".format(*scales[0])
         raise TorchcapsError(
             f"{name} has {pixels.dtype.name} pixels from {low:g} to {high:g}, but training pixels "
             f"run from {trained}; {_CONVERT}"
@@ -144,7 +153,13 @@ class ScaleImage:
         """The scale that `apply` takes for each of these images, if their extremes show that."""
         scales, seen = self._scales(batch.dtype), (float(batch.min()), float(batch.max()))
         is_shown = self._holds(scales[0], seen, batch.dtype) and not self._stands_in(WORD, scales)
-        return scales[0] if is_shown else None
+        return scales[0] if is_shown and not self._may_be_binary(batch, scales) else None
+
+    def _may_be_binary(self, batch: np.ndarray, scales: list[Range]) -> bool:
+        """Whether, after training on 0..1, an image that its type makes bytes ends at 1."""
+        if self.pixel_range != UNIT or not self._stands_in(BYTE, scales):
+            return False
+        return bool((batch.reshape(len(batch), -1).max(axis=1) == 1).any())
 
     @property
     def _trained_type(self) -> str | None:

@@ -12,7 +12,7 @@ from torchcaps.data.io.table import Row, simplified
 from torchcaps.data.listing import split_mentioned
 from torchcaps.data.manifest import Manifest, StatedGroups
 from torchcaps.data.request import Request
-from torchcaps.data.sources.patients import inner_folders
+from torchcaps.data.sources.patients import PATIENT_FOLDER, inner_folders
 from torchcaps.data.sources.tables.cells import mark, read_labels, whole
 from torchcaps.data.sources.tables.locating import Locator
 from torchcaps.data.sources.tables.sheet import Sheet
@@ -22,7 +22,6 @@ from torchcaps.messages import warn
 _FILE_HEADING = re.compile(
     r"(image|img|picture|photo|scan|volume|series|record|recording)?(file|folder|dir)?(name|path|id)?s?"
 )
-_PATIENT_FOLDER = re.compile(r"\b(patient|subject|sub)[-_ ]?[0-9]+(?=[/\\])", re.IGNORECASE)
 _NUMBERED_LABEL = re.compile(r"(label|class|category|tag)[0-9]+")
 
 
@@ -118,7 +117,7 @@ class FileList:
         groups, stated = None, sheet.stated()
         if (group := sheet.group_column) is not None:
             groups = sheet.groups([rows[case[0]][group] for case in cases], where)
-        elif any(folders := [_PATIENT_FOLDER.search(written[case[0]]) for case in cases]):
+        elif any(folders := [PATIENT_FOLDER.search(written[case[0]]) for case in cases]):
             groups = np.array([folder[0] if folder else "" for folder in folders])
             stated = StatedGroups("the patients' folders", says_patients=True)
         elif request.group_folders is not False and (routes := _from_class(list(listed), found)):
