@@ -120,6 +120,12 @@ def test_which_files_are_masks(inputs, masks, dims):
     assert masks_among(routes(f"{inputs} {masks}"), dims) == set(routes(masks))
 
 
+def test_a_column_of_masks_is_no_column_of_classes(tmp_path):
+    path = file_list(tmp_path, [["file", "mask"], *([name, f"m{name}"] for name in FILES)])
+    with pytest.raises(TorchcapsError, match="'mask' lists files"):
+        load_data(path)
+
+
 def test_masks_are_no_inputs(tmp_path):
     pictures(tmp_path, "a/images/0.png", "b/images/1.png", "a/masks/0.png", "b/masks/1.png")
     with pytest.warns(TorchcapsWarning, match="masks are left out.*a/masks/0.png"):

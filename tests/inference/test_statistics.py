@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import trapezoid
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
@@ -74,7 +75,7 @@ def test_roc_auc_sensitivity_and_specificity():
     assert found["specificity_interval"] == list(accuracy_interval([1, 1, 0]))
     assert figures(scores, labels, ["well", "ill"], positive=0)["sensitivity"] == 2 / 3
     false, true = statistics.roc_curve(ill, labels == 1)
-    assert np.trapezoid(true, false) == pytest.approx(4.5 / 6)
+    assert trapezoid(true, false) == pytest.approx(4.5 / 6)
     alone = figures(scores[:3], labels[:3], ["well", "ill"], positive=1)
     assert alone["roc_auc"] is alone["sensitivity"] is alone["sensitivity_interval"] is None
     several = figures(scores, torch.stack([labels >= 0, labels == 1], 1), ["all", "ill"])

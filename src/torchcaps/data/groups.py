@@ -136,9 +136,10 @@ def _grouped(split: Split, title: str, unused: Sequence[str]) -> Split:
     named = {row: name for rows, keys in links[1::-1] for row, name in zip(rows, keys, strict=True)}
     if not named and np.array_equal(*edges):
         return replace(split, groups=None)
-    from scipy.sparse import coo_array, csgraph  # slow to import
+    from scipy.sparse import coo_matrix, csgraph  # slow to import
 
-    graph = coo_array((np.ones(len(edges[0])), edges), shape=(len(split), len(split)))
+    # Not an array, whose 64-bit indices SciPy 1.11 misreads here.
+    graph = coo_matrix((np.ones(len(edges[0])), edges), shape=(len(split), len(split)))
     codes = csgraph.connected_components(graph, directed=False)[1]
     firsts = np.unique(codes, return_index=True)[1]
     return replace(split, groups=np.array([named.get(i, f"{title} {i}") for i in firsts])[codes])

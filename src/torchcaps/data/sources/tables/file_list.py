@@ -69,6 +69,12 @@ class FileList:
             if not numbered:
                 raise sheet.unclear_labels(found)
             found = numbered
+        cells = sheet.values(found[0]) if found and not named and sheet.request.labelled else []
+        if cells and all(map(sheet.names_file, cells)):
+            raise TorchcapsError(
+                f"{sheet.path}: {sheet.name(found[0])!r} lists files, such as masks, and no "
+                "classes; add a column of labels"
+            )
         self.label_columns = found
 
     def describe(self) -> str:
