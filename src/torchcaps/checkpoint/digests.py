@@ -38,7 +38,7 @@ def seen_in(split: Split, digests: Digests, *, by_group: bool, blanks: bool = Tr
     )
     met = equal = trained | validated
     if by_group:
-        stated = [each for each in known[2:] if (each != "").any()]
+        stated = [each for each in known.names if (each != "").any()]
         for names in (*stated, *map(np.char.lower, stated)):
             own = _of_names(names)
             trained = trained | np.isin(own, digests.get("train_groups", []))
@@ -55,7 +55,7 @@ def digests_of(data: Data, earlier: Digests | None = None) -> Digests:
     found = {name: split.identities.content for name, split in splits.items()}
     found["train_groups"] = _of_groups(data, [data.train])
     found["groups"] = _of_groups(data, splits.values())
-    return _joined(found, earlier or {})
+    return joined(found, earlier or {})
 
 
 def with_trained_groups(digests: Digests, data: Data) -> Digests:
@@ -67,12 +67,7 @@ def with_trained_groups(digests: Digests, data: Data) -> Digests:
         for split in data.splits.values()
     ]
     groups = _of_groups(data, trained)
-    return _joined(digests, {"train_groups": groups, "groups": groups})
-
-
-def with_cases(digests: Digests, **contents: np.ndarray) -> Digests:
-    """The digests with further images under "train" or "validation"."""
-    return _joined(digests, contents)
+    return joined(digests, {"train_groups": groups, "groups": groups})
 
 
 def with_converted(digests: Digests, before: Split, after: Split) -> Digests:
@@ -81,10 +76,11 @@ def with_converted(digests: Digests, before: Split, after: Split) -> Digests:
     former = np.array([known.get(after.name(row), 0) for row in range(len(after))], np.int64)
     parts = [name for name in ("train", "validation") if name in digests]
     content = after.identities.content
-    return _joined(digests, {name: content[np.isin(former, digests[name])] for name in parts})
+    return joined(digests, {name: content[np.isin(former, digests[name])] for name in parts})
 
 
-def _joined(*parts: Digests) -> Digests:
+def joined(*parts: Digests) -> Digests:
+    """All that any of them knows."""
     names = {name: None for part in parts for name in part}
     return {n: np.unique(np.concatenate([p[n] for p in parts if n in p])) for n in names}
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchcaps.checkpoint import layout, sources
-from torchcaps.checkpoint.digests import Digests, checksum, digests_of, read_digests, with_cases
+from torchcaps.checkpoint.digests import Digests, checksum, digests_of, joined, read_digests
 from torchcaps.checkpoint.record import Run
 from torchcaps.data import Data, Preprocessing
 from torchcaps.data.dataset import Grouping
@@ -148,7 +148,7 @@ def seen_by(
     if digests and known and is_read and data.train and known.is_same_set(run, data, options):
         # Its cases may have been saved anew, or be decoded otherwise than they were.
         content = data.train.identities.content
-        return with_cases(digests, train=content[~np.isin(content, digests.get("validation", []))])
+        return joined(digests, {"train": content[~np.isin(content, digests.get("validation", []))]})
     if digests is not None or known is None or (own := known.as_trained(data)) is None:
         return digests
     recipe, seed = run.training["recipe"], run.training["seed"]

@@ -77,10 +77,12 @@ def _check_groups(design: Design, source: Any, options: Mapping[str, Any], folde
     leaks = [*map(len, found.splits.values())] != [*map(len, design.data.splits.values())]
     pool = replace(found, test=None).for_evaluation()[0]
     if not leaks and pool.groups is not None and (design.folds or found.test is None):
-        folds = design.folds or _PARTS
-        for seed in design.seeds if design.folds else design.seeds[:1]:
-            for rows in design.data.fold_indices(folds, seed=seed)[: design.folds or 1]:
-                leaks |= np.isin(pool.groups, pool.groups[rows]).sum() > len(rows)
+        if design.folds:
+            held_out = [trial.rows for trial in design.trials]
+        else:
+            held_out = design.data.fold_indices(_PARTS, seed=design.seeds[0])[:1]
+        groups = pool.groups
+        leaks = any(np.isin(groups, groups[rows]).sum() > len(rows) for rows in held_out)
     if leaks:
         raise TorchcapsError(
             f"the runs in {folder} were scored on patients or copies that they also trained on, "

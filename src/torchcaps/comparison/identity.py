@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from torchcaps.models.registry import model_entry
 from torchcaps.nn import RoutingAlgorithm
 from torchcaps.settings import as_json, flattened
 from torchcaps.training.finetuning import weights_fingerprint
-from torchcaps.training.frozen import restoring_buffers
+from torchcaps.training.frozen import alike, restoring_buffers
 from torchcaps.training.plan import Plan
 
 _ROUNDING = {"weights": 1e-5, "passes": 1e-3}  # What another processor may change, relatively.
@@ -87,14 +88,14 @@ def change_since(run: Path, now: Mapping[str, Any], fresh: Classifier, trial: Tr
         model = load(run, device="cpu")
     except TorchcapsError:
         return "layers"
-    trained = model.state_dict()
+    trained, is_close = model.state_dict(), partial(alike, rounding=_ROUNDING["passes"])
     for name, weight in fresh.named_parameters():
-        if not weight.requires_grad and not _is_close(trained.get(name, weight), weight):
+        if not weight.requires_grad and not is_close(trained.get(name, weight), weight):
             return "frozen weights"
     if (run / SCORES).exists():
         assert trial.data.test is not None
         found = score(model, trial.data.test.subset(slice(_PROBED_CASES)))
-        if not _is_close(found, layout.read_tensors(run / SCORES)[0]["scores"][:_PROBED_CASES]):
+        if not is_close(found, layout.read_tensors(run / SCORES)[0]["scores"][:_PROBED_CASES]):
             return "scores"
     return None
 
@@ -154,7 +155,3 @@ def _is_same(key: str, then: Any, now: Any) -> bool:
     if rounding := _ROUNDING.get(key.partition(".")[0]):
         return np.allclose(then, now, rtol=0, atol=rounding * then[0])
     return then == now
-
-
-def _is_close(then: Tensor, now: Tensor) -> bool:
-    return then.shape == now.shape and bool((then - now).norm() <= _ROUNDING["passes"] * now.norm())

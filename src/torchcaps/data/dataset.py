@@ -34,6 +34,11 @@ class Identities(NamedTuple):
     hint: np.ndarray  # A name that makes no group here, but may have been one in other data.
 
     @property
+    def names(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The columns that hold text."""
+        return self.group, self.patient, self.hint
+
+    @property
     def has_names(self) -> bool:
         """Whether any group or patient is stated."""
         return bool((self.group != "").any() or (self.patient != "").any())

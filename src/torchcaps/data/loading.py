@@ -302,7 +302,7 @@ def _split(
     def identities() -> Identities:
         stored, blank = reader(), np.full(len(manifest), "")
         if before is not None:
-            return groups.identify(stored, store.settings.shape, *before.identities[2:])
+            return groups.identify(stored, store.settings.shape, *before.identities.names)
         names = manifest.groups, store.patients or None, manifest.hints
         stated = (blank if each is None else each for each in names)
         return groups.identify(stored, store.settings.shape, *stated)

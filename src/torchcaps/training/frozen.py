@@ -34,7 +34,7 @@ def has_frozen_features(model: Classifier) -> bool:
                 alone = model.forward_features(first := images[:1].clone())
             if alone is first or not isinstance(alone, Tensor) or alone.requires_grad:
                 return False
-            agrees = _alike(model.forward_head(alone).scores, model(images[:1].clone()).scores)
+            agrees = alike(model.forward_head(alone).scores, model(images[:1].clone()).scores)
             model.train()  # `evaluating` puts the modes back.
             for layer in idle:  # Such as the batch norms of a frozen part.
                 layer.training = False
@@ -66,11 +66,11 @@ def _obstacle(model: Classifier, images: Tensor, alone: Tensor) -> str | None:
         features = model.forward_features(images.clone())
     if _draws(images.device) != next_draws:
         return "forward_features draws random numbers in training, as dropout does"
-    if len(features) != len(images) or not _alike(features[:1], alone):
+    if len(features) != len(images) or not alike(features[:1], alone):
         return "forward_features has batch norm in training mode, or weights that are not frozen"
     seed()
     scores = model.forward_head(features).scores
-    if not _alike(scores, expected.scores) or _draws(images.device) != after_forward:
+    if not alike(scores, expected.scores) or _draws(images.device) != after_forward:
         return _NOT_THE_HALVES
     return None
 
@@ -83,11 +83,11 @@ def _draws(device: torch.device) -> list[float]:
     return [torch.rand((), device=each).item() for each in ("cpu", device)]
 
 
-def _alike(found: Tensor, expected: Tensor) -> bool:
+def alike(found: Tensor, expected: Tensor, rounding: float = 1e-4) -> bool:
     """Equal but for rounding, which differs with the size of the batch."""
     if found.shape != expected.shape or not found.is_floating_point():
         return False
-    return bool((found - expected).norm() <= 1e-4 * expected.norm())
+    return bool((found - expected).norm() <= rounding * expected.norm())
 
 
 @contextmanager
